@@ -1,0 +1,45 @@
+"""Mixed-precision training and inference for convolutional networks."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from halfstep.errors import HalfstepError, HalfstepWarning
+
+if TYPE_CHECKING:
+    from halfstep.engine.compiler import compile
+    from halfstep.network.loading import load
+    from halfstep.policy import Policy, Rule
+    from halfstep.precision.audit import audit
+    from halfstep.precision.stepper import prepare
+
+__version__ = "0.1.0"
+__all__ = [
+    "HalfstepError",
+    "HalfstepWarning",
+    "Policy",
+    "Rule",
+    "audit",
+    "compile",
+    "load",
+    "prepare",
+]
+
+# Imported on first use, so that `halfstep --help` does not wait for PyTorch.
+_HOMES = {
+    "Policy": "halfstep.policy",
+    "Rule": "halfstep.policy",
+    "audit": "halfstep.precision.audit",
+    "compile": "halfstep.engine.compiler",
+    "load": "halfstep.network.loading",
+    "prepare": "halfstep.precision.stepper",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'halfstep' has no attribute {name!r}")
+    return getattr(import_module(_HOMES[name]), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,1 @@
+"""Boxes: decoding, suppression, training deltas, scores and drawing."""

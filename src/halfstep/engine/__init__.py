@@ -1,0 +1,1 @@
+"""Inference: a network compiled for one device, prediction and evaluation."""

@@ -1,0 +1,61 @@
+"""Reading text as people save it, and writing files whole or not at all."""
+
+import codecs
+import os
+import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from halfstep.errors import HalfstepError
+
+StrPath = str | os.PathLike[str]
+
+
+def read_bytes(path: StrPath) -> bytes:
+    try:
+        return Path(path).read_bytes()
+    except OSError as error:
+        raise HalfstepError(f"{path}: cannot read it ({error.strerror}). Check the path.") from None
+
+
+def read_text(path: StrPath) -> str:
+    """The text of a UTF-8, UTF-16 or Windows-1252 file, without a BOM and with `\\n` line ends."""
+    raw = read_bytes(path)
+    if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        text = raw.decode("utf-16", errors="replace")
+    elif b"\0" in raw:
+        raise HalfstepError(f"{path}: expected text, found binary data. Save it as UTF-8.")
+    else:
+        try:
+            text = raw.decode("utf-8-sig")
+        except UnicodeDecodeError:
+            text = raw.decode("cp1252", errors="replace")
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+@contextmanager
+def replacing(path: StrPath) -> Iterator[Path]:
+    """Yields a scratch path to write, which replaces `path` only if the block succeeds."""
+    target = Path(path)
+    # The suffix stays last because some writers pick their format from it.
+    scratch = target.with_name(f".{target.stem}.{secrets.token_hex(4)}.part{target.suffix}")
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        yield scratch
+        with open(scratch, "rb+") as written:
+            os.fsync(written.fileno())
+        scratch.replace(target)
+    except OSError as error:
+        raise HalfstepError(
+            f"{target}: cannot write it ({error.strerror or error}). "
+            "Free some space or choose another place."
+        ) from None
+    finally:
+        with suppress(OSError):
+            scratch.unlink()
+
+
+def write_atomically(path: StrPath, content: bytes | str) -> None:
+    with replacing(path) as scratch:
+        scratch.write_bytes(content.encode() if isinstance(content, str) else content)

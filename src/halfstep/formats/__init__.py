@@ -1,0 +1,1 @@
+"""Model files to and from a `Definition` and its `Weights`."""

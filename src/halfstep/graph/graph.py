@@ -1,0 +1,100 @@
+"""Nodes and the graph that orders them."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+from halfstep.errors import HalfstepError
+
+Shape = tuple[int, ...]
+"""One sample's shape, without the batch axis: (channels, height, width) for a feature map."""
+
+
+class ShapeError(HalfstepError):
+    """An operation cannot take its inputs. `node` lets a file reader add the line."""
+
+    def __init__(self, problem: str, node: str | None = None) -> None:
+        super().__init__(problem if node is None else f"layer {node}: {problem}")
+        self.problem = problem
+        self.node = node
+
+
+class Op(ABC):
+    """What a node computes. Subclasses are frozen dataclasses of plain values."""
+
+    @property
+    def kind(self) -> str:
+        return type(self).__name__
+
+    @abstractmethod
+    def shape(self, inputs: Sequence[Shape]) -> Shape:
+        """The output's shape. Raises `ShapeError` for inputs that do not fit."""
+
+    def tensors(self, inputs: Sequence[Shape]) -> dict[str, Shape]:
+        """The stored tensors, under the names that they have in the layer's `state_dict`."""
+        return {}
+
+    def products(self, inputs: Sequence[Shape]) -> int:
+        """Multiply-adds for one sample."""
+        return 0
+
+
+@dataclass(frozen=True)
+class Node:
+    name: str
+    op: Op
+    inputs: tuple[str, ...]
+    shares: str | None = None
+    """The earlier node whose tensors this one uses."""
+
+
+@dataclass(frozen=True)
+class Graph:
+    """Nodes in running order. Building one checks its names and shapes."""
+
+    inputs: Mapping[str, Shape]
+    nodes: tuple[Node, ...]
+    outputs: tuple[str, ...]
+    """What calling the network returns: the raw input of each head, else the last values."""
+
+    def __post_init__(self) -> None:
+        known = set(self.inputs)
+        for node in self.nodes:
+            if node.name in known:
+                raise ShapeError("its name is already taken. Rename one of the two.", node.name)
+            for source in (*node.inputs, *filter(None, [node.shares])):
+                if source not in known:
+                    raise ShapeError(f"it uses {source!r}, which does not precede it.", node.name)
+            known.add(node.name)
+        for name in self.outputs:
+            if name not in known:
+                raise ShapeError(f"the output {name!r} is not a layer of the network.")
+        self.shapes()
+
+    def shapes(self, inputs: Mapping[str, Shape] | None = None) -> dict[str, Shape]:
+        """The shape of every input and node, for the declared input sizes or for others."""
+        shapes = dict(inputs or self.inputs)
+        for node in self.nodes:
+            try:
+                shapes[node.name] = node.op.shape([shapes[name] for name in node.inputs])
+            except ShapeError as error:
+                raise ShapeError(error.problem, node.name) from None
+        return shapes
+
+    def tensors(self) -> dict[str, Shape]:
+        """Every stored tensor as `node.tensor`, in node order."""
+        shapes = self.shapes()
+        return {
+            f"{node.name}.{name}": shape
+            for node in self.nodes
+            if node.shares is None
+            for name, shape in node.op.tensors([shapes[name] for name in node.inputs]).items()
+        }
+
+    def needed_for(self, names: Iterable[str]) -> tuple[Node, ...]:
+        """The nodes that `names` depend on, themselves included, in running order."""
+        wanted = set(names)
+        for node in reversed(self.nodes):
+            if node.name in wanted:
+                wanted.update(node.inputs)
+        return tuple(node for node in self.nodes if node.name in wanted)

@@ -1,0 +1,1 @@
+"""Native CPU and Triton kernels. They know tensors, not graphs."""

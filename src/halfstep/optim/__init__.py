@@ -1,0 +1,1 @@
+"""Optimiser updates in 16 bits."""
