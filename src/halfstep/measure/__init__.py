@@ -1,0 +1,1 @@
+"""Timing on this machine: precisions side by side, and what the hardware speeds up."""

@@ -1,0 +1,37 @@
+"""Random weights that behave like trained ones, for timing a model that has none."""
+
+from math import prod
+
+import torch
+from torch import Tensor
+
+from halfstep.formats.model import Weights
+from halfstep.graph.graph import Graph, Shape
+from halfstep.graph.ops import Add
+
+
+def plausible_weights(graph: Graph, seed: int = 0) -> Weights:
+    """Weights under which activations stay near 1 at every depth, in eval mode too.
+
+    Freshly initialised ones do not: their batch norms have seen no data, so values die out or
+    overflow. Zeros and infinities run at another speed than real numbers, and hide errors.
+    """
+    generator = torch.Generator().manual_seed(seed)
+    branches = {node.inputs[0] for node in graph.nodes if isinstance(node.op, Add)}
+    tensors = {}
+    for key, shape in graph.tensors().items():
+        tensor = _draw(key, shape, generator)
+        # At full strength, each residual branch would double the variance.
+        if key.endswith("norm.weight") and key.removesuffix(".norm.weight") in branches:
+            tensor *= 0.2
+        tensors[key] = tensor
+    return Weights(tensors)
+
+
+def _draw(key: str, shape: Shape, generator: torch.Generator) -> Tensor:
+    signed = torch.empty(shape).uniform_(-1, 1, generator=generator)
+    if key.endswith(("conv.weight", "linear.weight", "local.weight")):
+        return signed.mul_((6 / prod(shape[1:])) ** 0.5)
+    if key.endswith(("bias", "running_mean")):
+        return signed.mul_(0.1)
+    return signed.mul_(0.2).add_(1)
