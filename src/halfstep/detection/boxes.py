@@ -1,0 +1,141 @@
+"""How much two boxes overlap, by Darknet's measures.
+
+A box is (centre x, centre y, width, height) on the last axis, and the other axes broadcast. The
+measures take tensors, for work on the device, or NumPy arrays, for work on the host.
+"""
+
+import math
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from halfstep.graph.heads import Overlap
+
+Boxes = TypeVar("Boxes", Tensor, NDArray[Any])
+
+DIOU_POWER = 0.6
+"""Darknet raises DIoU's distance term to this power. The paper does not."""
+
+_TINY = 1e-30  # as a floor under a divisor, it makes 0/0 come out as 0
+
+
+def _library(boxes: Boxes) -> Any:
+    return torch if isinstance(boxes, Tensor) else np
+
+
+def area(boxes: Boxes) -> Boxes:
+    return boxes[..., 2] * boxes[..., 3]
+
+
+def corners(boxes: Boxes) -> Boxes:
+    """(left, top, right, bottom)"""
+    centre, half = boxes[..., :2], boxes[..., 2:] / 2
+    return _library(boxes).concatenate([centre - half, centre + half], -1)
+
+
+def intersection(a: Boxes, b: Boxes) -> Boxes:
+    xp = _library(a)
+    a, b = corners(a), corners(b)
+    width = xp.minimum(a[..., 2], b[..., 2]) - xp.maximum(a[..., 0], b[..., 0])
+    height = xp.minimum(a[..., 3], b[..., 3]) - xp.maximum(a[..., 1], b[..., 1])
+    return width.clip(min=0) * height.clip(min=0)
+
+
+def _hull(a: Boxes, b: Boxes) -> tuple[Boxes, Boxes]:
+    """The width and height of the smallest box that encloses both."""
+    xp = _library(a)
+    a, b = corners(a), corners(b)
+    width = xp.maximum(a[..., 2], b[..., 2]) - xp.minimum(a[..., 0], b[..., 0])
+    height = xp.maximum(a[..., 3], b[..., 3]) - xp.minimum(a[..., 1], b[..., 1])
+    return width, height
+
+
+def _separation(a: Boxes, b: Boxes) -> Boxes:
+    """The squared distance of the centres over the squared diagonal of the enclosing box."""
+    width, height = _hull(a, b)
+    distance = (a[..., 0] - b[..., 0]) ** 2 + (a[..., 1] - b[..., 1]) ** 2
+    return distance / (width**2 + height**2).clip(min=_TINY)
+
+
+def _aspect_gap(a: Boxes, b: Boxes) -> Boxes:
+    """The angle from the diagonal of `a` to that of `b`."""
+    xp = _library(a)
+    return xp.arctan2(b[..., 2], b[..., 3]) - xp.arctan2(a[..., 2], a[..., 3])
+
+
+def iou(a: Boxes, b: Boxes) -> Boxes:
+    shared = intersection(a, b)
+    return shared / (area(a) + area(b) - shared).clip(min=_TINY)
+
+
+def giou(a: Boxes, b: Boxes) -> Boxes:
+    width, height = _hull(a, b)
+    union = area(a) + area(b) - intersection(a, b)
+    return iou(a, b) - (width * height - union) / (width * height).clip(min=_TINY)
+
+
+def diou(a: Boxes, b: Boxes, power: float = DIOU_POWER) -> Boxes:
+    return iou(a, b) - _separation(a, b) ** power
+
+
+def ciou(a: Boxes, b: Boxes) -> Boxes:
+    plain = iou(a, b)
+    mismatch = 4 / math.pi**2 * _aspect_gap(a, b) ** 2
+    return plain - _separation(a, b) - mismatch**2 / (1 - plain + mismatch + 1e-6)
+
+
+def shape_overlap(kind: Overlap, a: Boxes, b: Boxes) -> Boxes:
+    """The measure `kind` of two (width, height) pairs that share a centre."""
+    xp = _library(a)
+    measure: Any = {"iou": iou, "giou": giou, "diou": diou, "ciou": ciou}[kind]
+    return measure(*(xp.concatenate([xp.zeros_like(size), size], -1) for size in (a, b)))
+
+
+def direction(kind: Overlap, box: Tensor, truth: Tensor) -> Tensor:
+    """Where Darknet's IoU losses push (x, y, w, h) of `box`.
+
+    This is not the gradient of the measure, nor of anything else: the size terms are doubled, the
+    overlap of separate boxes is not clamped, and a distance term has its sign reversed. Published
+    normalisers and rates were tuned on it, so it is kept and autograd is not used.
+    """
+    # Edges lie on the last two axes as [near, far] x [x, y], counted outwards from the centre.
+    ours, theirs = (
+        torch.stack([b[..., 2:] / 2 - b[..., :2], b[..., 2:] / 2 + b[..., :2]], -2)
+        for b in (box, truth)
+    )
+    inside, outside = ours < theirs, ours > theirs
+    overlap = torch.minimum(ours, theirs).sum(-2, keepdim=True)
+    hull = torch.maximum(ours, theirs).sum(-2, keepdim=True)
+    apart = overlap.amin(-1, keepdim=True) <= 0
+    shared = overlap.prod(-1, keepdim=True)
+    union = (area(box) + area(truth))[..., None, None] - shared
+
+    # How fast each quantity grows as one edge moves outwards.
+    shared_rate = overlap.flip(-1) * inside
+    union_rate = box[..., None, 2:].flip(-1) - shared_rate
+    push = torch.where(union > 0, (union * shared_rate - shared * union_rate) / union**2, 0)
+    if kind != "iou":
+        push = push.masked_fill(apart, 0)
+    if kind == "giou":
+        enclosed, enclosed_rate = hull.prod(-1, keepdim=True), hull.flip(-1) * outside
+        push = push + (enclosed * union_rate - union * enclosed_rate) / enclosed**2
+    near, far = push.unbind(-2)
+    move, grow = far - near, far + near
+
+    if kind in ("diou", "ciou"):
+        offset = truth[..., :2] - box[..., :2]
+        diagonal = hull.square().sum(-1)
+        distance = offset.square().sum(-1, keepdim=True)
+        near, far = (hull * outside * (distance / diagonal**2)[..., None]).unbind(-2)
+        move = move + 2 * (offset / diagonal - (far - near))
+        grow = grow + far + near
+    if kind == "ciou":
+        angle = _aspect_gap(box, truth)
+        mismatch = 4 / math.pi**2 * angle**2
+        weight = mismatch / (1 - (shared / union)[..., 0, 0] + mismatch + 1e-6)
+        turn = torch.stack([box[..., 3], -box[..., 2]], -1)
+        grow = grow + (8 / math.pi**2 * weight * angle)[..., None] * turn
+    return torch.cat([move, grow], -1)

@@ -1,0 +1,159 @@
+"""Average precision and the counts at one threshold, by the rules of PASCAL VOC and Darknet."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from halfstep.detection.boxes import area, intersection, iou
+from halfstep.detection.decode import Detections
+
+
+@dataclass(frozen=True, eq=False)
+class Objects:
+    """What is really in one image."""
+
+    boxes: NDArray[np.float32]
+    classes: NDArray[np.int64]
+    difficult: NDArray[np.bool_]
+    crowd: NDArray[np.bool_]
+
+
+@dataclass(frozen=True)
+class Counts:
+    """How the detections above one score fared."""
+
+    true_positives: int = 0
+    false_positives: int = 0
+    false_negatives: int = 0
+    iou_sum: float = 0.0
+    """Over the true positives."""
+
+    def __add__(self, other: "Counts") -> "Counts":
+        return Counts(
+            self.true_positives + other.true_positives,
+            self.false_positives + other.false_positives,
+            self.false_negatives + other.false_negatives,
+            self.iou_sum + other.iou_sum,
+        )
+
+    @property
+    def truths(self) -> int:
+        return self.true_positives + self.false_negatives
+
+    @property
+    def precision(self) -> float:
+        return _ratio(self.true_positives, self.true_positives + self.false_positives)
+
+    @property
+    def recall(self) -> float:
+        return _ratio(self.true_positives, self.truths)
+
+    @property
+    def f1(self) -> float:
+        return _ratio(2 * self.precision * self.recall, self.precision + self.recall)
+
+    @property
+    def average_iou(self) -> float:
+        """A false positive counts as an IoU of 0."""
+        return _ratio(self.iou_sum, self.true_positives + self.false_positives)
+
+    def as_json(self) -> dict[str, Any]:
+        return {
+            "truths": self.truths,
+            "tp": self.true_positives,
+            "fp": self.false_positives,
+            "fn": self.false_negatives,
+            "precision": self.precision,
+            "recall": self.recall,
+            "f1": self.f1,
+            "average_iou": self.average_iou,
+        }
+
+
+def _ratio(part: float, whole: float) -> float:
+    return part / whole if whole else 0.0
+
+
+_MATCH = np.dtype([("class", "i8"), ("score", "f4"), ("truth", "i8"), ("iou", "f4")])
+
+
+class Matches:
+    """Detections paired with truths at one IoU threshold, gathered image by image.
+
+    A detection picks the truth of its class that it overlaps most, whether or not another has
+    picked it, and has no second choice. One that picks nothing is left out, instead of being false,
+    if it overlaps a difficult object of its class or lies inside a crowd of it.
+    """
+
+    def __init__(self, classes: int, overlap: float) -> None:
+        self._overlap = overlap
+        self._truths = np.zeros(classes, np.int64)
+        self._parts = [np.zeros(0, _MATCH)]
+
+    def add(self, found: Detections, objects: Objects) -> None:
+        ours, same = found.boxes[:, None], found.classes[:, None] == objects.classes
+        overlaps = iou(ours, objects.boxes) * same
+        counted = ~(objects.difficult | objects.crowd)
+
+        rows = np.zeros(len(found), _MATCH)
+        rows["class"], rows["score"], rows["truth"] = found.classes, found.scores, -1
+        rows["iou"] = overlaps[:, counted].max(1, initial=0)
+        if (hit := rows["iou"] > self._overlap).any():
+            rows["truth"][hit] = self._truths.sum() + overlaps[hit][:, counted].argmax(1)
+
+        inside = intersection(ours, objects.boxes[objects.crowd]) > self._overlap * area(ours)
+        excused = (inside & same[:, objects.crowd]).any(1)
+        excused |= (overlaps[:, objects.difficult] > self._overlap).any(1)
+        self._parts.append(rows[hit | ~excused])
+        self._truths += np.bincount(objects.classes[counted], minlength=len(self._truths))
+
+    def __len__(self) -> int:
+        return sum(map(len, self._parts))
+
+    def average_precisions(self, points: int = 0) -> list[float | None]:
+        """Of each class: see `average_precision`. None for a class without truths."""
+        results: list[float | None] = []
+        for rows, truths in self._by_class():
+            ranked = rows["truth"][np.argsort(-rows["score"], kind="stable")]
+            results.append(average_precision(_first(ranked), truths, points) if truths else None)
+        return results
+
+    def counts(self, threshold: float) -> list[Counts]:
+        """Of each class. Truths are claimed in the order in which the detections were added."""
+        results = []
+        for rows, truths in self._by_class():
+            confident = rows["score"] > threshold
+            hits = _first(rows["truth"]) & confident
+            right, overlap = int(hits.sum()), float(rows["iou"][hits].sum(dtype=np.float64))
+            results.append(Counts(right, int(confident.sum()) - right, truths - right, overlap))
+        return results
+
+    def _by_class(self) -> list[tuple[NDArray[np.void], int]]:
+        rows = np.concatenate(self._parts)
+        rows = rows[np.argsort(rows["class"], kind="stable")]
+        groups = np.split(rows, np.searchsorted(rows["class"], np.arange(1, len(self._truths))))
+        return list(zip(groups, self._truths.tolist(), strict=True))
+
+
+def _first(truths: NDArray[np.int64]) -> NDArray[np.bool_]:
+    """Which detections are the first to pick their truth."""
+    first = np.zeros(len(truths), bool)
+    first[np.unique(truths, return_index=True)[1]] = True
+    return first & (truths >= 0)
+
+
+def average_precision(hits: NDArray[np.bool_], truths: int, points: int = 0) -> float:
+    """From which detections were right, best first.
+
+    The curve is the best precision at each recall or beyond. The result is the area under it, or
+    its mean at `points` recalls from 0 to 1: 11 for VOC 2007, 101 for COCO.
+    """
+    found = np.arange(1, hits.sum() + 1)
+    curve = np.maximum.accumulate((found / (np.flatnonzero(hits) + 1))[::-1])[::-1]
+    if not points:
+        return float(curve.sum() / truths)
+    # Darknet, VOC and COCO all step by multiplying, so that a recall of exactly 0.3 falls short.
+    recalls = np.arange(points) * (1 / (points - 1))
+    return float(np.append(curve, 0)[np.searchsorted(found / truths, recalls)].mean())

@@ -1,0 +1,136 @@
+"""The layout of an anchor head's map, and how its numbers are read as boxes.
+
+A *slot* is one anchor in one cell. Slots are numbered by row, column and anchor: the order in which
+Darknet stores detections, and the order in memory of a channels-last map.
+"""
+
+from dataclasses import dataclass
+from functools import lru_cache
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from halfstep.graph.heads import GaussianYolo, Region, Yolo
+
+Size = tuple[int, int]
+"""(height, width)"""
+
+AnchorHead = Yolo | Region
+
+_POINTS = {"center": 0.0, "left_top": -0.5, "right_bottom": 0.5}
+
+
+def objectness_field(head: AnchorHead) -> int:
+    """Box fields come before this one, and classes after it."""
+    return 8 if isinstance(head, GaussianYolo) else 4
+
+
+def point_offset(head: AnchorHead) -> float:
+    """From a box's centre to the point that the head locates, in widths and heights of the box."""
+    return _POINTS[head.yolo_point] if isinstance(head, GaussianYolo) else 0.0
+
+
+def by_slot(head: AnchorHead, raw: Tensor) -> Tensor:
+    """A view of (N, C, H, W) as (image, row, column, anchor, field)."""
+    return raw.unflatten(1, (-1, objectness_field(head) + 1 + head.classes)).permute(0, 3, 4, 1, 2)
+
+
+def as_map(slots: Tensor) -> Tensor:
+    """The inverse of `by_slot`."""
+    return slots.flatten(3).permute(0, 3, 1, 2)
+
+
+def squash(head: AnchorHead, values: Tensor) -> Tensor:
+    """The logistic function, unless the convolution before the head has applied it."""
+    return values if isinstance(head, Yolo) and head.new_coords else values.sigmoid()
+
+
+def box_fields(head: AnchorHead, slots: Tensor) -> Tensor:
+    """A view of the four raw coordinates, without a Gaussian head's uncertainties."""
+    return slots[..., 0:8:2] if isinstance(head, GaussianYolo) else slots[..., :4]
+
+
+def uncertainties(slots: Tensor) -> Tensor:
+    """Of a Gaussian head's four coordinates."""
+    return slots[..., 1:8:2].sigmoid()
+
+
+def coordinates(head: AnchorHead, slots: Tensor) -> Tensor:
+    """The position inside the cell, and the two size fields as they are."""
+    fields = box_fields(head, slots)
+    position = squash(head, fields[..., :2])
+    if isinstance(head, Yolo) and head.scale_x_y != 1:
+        position = position * head.scale_x_y - (head.scale_x_y - 1) / 2
+    return torch.cat([position, fields[..., 2:]], -1)
+
+
+def class_probabilities(head: AnchorHead, slots: Tensor) -> Tensor:
+    values = slots[..., objectness_field(head) + 1 :]
+    if isinstance(head, Region):
+        return values.softmax(-1) if head.softmax else values
+    return squash(head, values)
+
+
+@dataclass(frozen=True, eq=False)
+class Priors:
+    """What each slot's coordinates are measured against."""
+
+    head: AnchorHead
+    table: Tensor
+    """A row a slot: column, row, anchor width and height as fractions, columns, rows."""
+
+    def at(self, slots: Tensor) -> "Priors":
+        return Priors(self.head, self.table.index_select(0, slots))
+
+    @property
+    def sizes(self) -> Tensor:
+        return self.table[:, 2:4]
+
+    def decode(self, coordinates: Tensor) -> Tensor:
+        """Boxes, as fractions of the network's input."""
+        cells, anchors, grid = self.table.split(2, -1)
+        position, size = coordinates.split(2, -1)
+        size = anchors * (4 * size.square() if self._squared else size.exp())
+        centre = (cells + position) / grid
+        if offset := point_offset(self.head):
+            centre = centre - offset * size
+        return torch.cat([centre, size], -1)
+
+    def encode(self, boxes: Tensor) -> Tensor:
+        """The inverse of `decode`."""
+        cells, anchors, grid = self.table.split(2, -1)
+        point, size = boxes.split(2, -1)
+        if offset := point_offset(self.head):
+            point = point + offset * size
+        ratio = size / anchors
+        return torch.cat(
+            [point * grid - cells, ratio.sqrt() / 2 if self._squared else ratio.log()], -1
+        )
+
+    @property
+    def _squared(self) -> bool:
+        return isinstance(self.head, Yolo) and self.head.new_coords
+
+
+def anchor_sizes(head: AnchorHead, grid: Size, input_size: Size) -> NDArray[np.float32]:
+    """Every anchor, in the mask or not, as fractions of the network's input."""
+    height, width = grid if isinstance(head, Region) else input_size
+    return np.array(head.anchors, np.float32) / np.array([width, height], np.float32)
+
+
+@lru_cache(maxsize=128)
+def priors_of(head: AnchorHead, grid: Size, input_size: Size, device: torch.device) -> Priors:
+    anchors = anchor_sizes(head, grid, input_size)
+    if isinstance(head, Yolo):
+        anchors = anchors[list(head.mask)]
+    rows, columns, anchor = np.indices((*grid, len(anchors))).reshape(3, -1)
+    table = np.column_stack([columns, rows, anchors[anchor], np.tile(grid[::-1], (len(rows), 1))])
+    return Priors(head, send(table.astype(np.float32), device))
+
+
+def send(array: NDArray[np.generic], device: torch.device) -> Tensor:
+    """`array` on `device`. Only from pinned memory does a copy to a GPU leave the host running."""
+    tensor = torch.from_numpy(np.ascontiguousarray(array))
+    return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True)
