@@ -1,0 +1,100 @@
+"""Every call into CUDA's streams, graphs and pinned memory. The rest also runs on a CPU."""
+
+import gc
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Protocol, TypeVar
+from weakref import WeakSet
+
+import torch
+from torch import Tensor
+
+Result = TypeVar("Result")
+Replay = Callable[[], None]
+
+
+class Recorder(Protocol):
+    def warm_up(self, work: Callable[[], Result]) -> Result:
+        """Runs `work`, so that whatever it compiles, measures or sets up once is done."""
+
+    def record(self, work: Callable[[], Result]) -> tuple[Replay, Result]:
+        """A function that repeats `work` on the same memory, and the tensors that it fills.
+
+        Recordings share scratch memory: a result is valid until the next replay of any of them.
+        The caller keeps alive every tensor that `work` reads.
+        """
+
+
+class GraphRecorder:
+    """Records CUDA graphs on one side stream, into one memory pool."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._stream = torch.cuda.Stream(device)
+        self._graphs: WeakSet[torch.cuda.CUDAGraph] = WeakSet()
+
+    def warm_up(self, work: Callable[[], Result]) -> Result:
+        with self._on_side_stream(), fastest_convolutions():
+            return work()
+
+    def record(self, work: Callable[[], Result]) -> tuple[Replay, Result]:
+        graph = torch.cuda.CUDAGraph()
+        # A pool dies with its last graph, and capturing into a dead one trips an assertion.
+        sibling = next(iter(self._graphs), None)
+        pool = None if sibling is None else sibling.pool()
+        # "thread_local" lets a data loader pin memory meanwhile. The outer stream context is for
+        # a failed capture, after which `torch.cuda.graph` does not restore the stream.
+        with (
+            self._on_side_stream(),
+            fastest_convolutions(),
+            _collector_paused(),
+            torch.cuda.graph(graph, pool, self._stream, capture_error_mode="thread_local"),
+        ):
+            result = work()
+        self._graphs.add(graph)
+        return graph.replay, result
+
+    @contextmanager
+    def _on_side_stream(self) -> Iterator[None]:
+        torch.cuda.synchronize(self._device)
+        with torch.cuda.device(self._device), torch.cuda.stream(self._stream):
+            yield
+        torch.cuda.synchronize(self._device)
+
+
+@contextmanager
+def fastest_convolutions() -> Iterator[None]:
+    """Has cuDNN time its algorithms for each new shape, unless the user wants repeatable runs."""
+    # Not `cudnn.flags`, which also resets the TF32 settings.
+    before = torch.backends.cudnn.benchmark
+    repeatable = torch.backends.cudnn.deterministic or torch.are_deterministic_algorithms_enabled()
+    torch.backends.cudnn.benchmark = before or not repeatable
+    try:
+        yield
+    finally:
+        torch.backends.cudnn.benchmark = before
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    # Collecting an old graph calls into the driver, which invalidates a capture in progress.
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+def current(device: torch.device) -> AbstractContextManager[object]:
+    """Makes `device` the current one. Triton launches there, wherever its arguments lie."""
+    return torch.cuda.device(device) if device.type == "cuda" else nullcontext()
+
+
+def upload(x: Tensor, device: torch.device) -> Tensor:
+    """`x` on `device`. The host does not wait for a copy to a GPU."""
+    if x.device.type == "cpu" and device.type == "cuda":
+        # PyTorch keeps a pinned block out of reuse until the copy from it has finished.
+        return x.pin_memory().to(device, non_blocking=True)
+    return x.to(device)
