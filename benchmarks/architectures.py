@@ -4,8 +4,8 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
+from halfstep.formats.reading import read
 from halfstep.measure.weights import plausible_weights
-from halfstep.network.loading import load
 from halfstep.network.network import Network
 
 VOC_ANCHORS = "1.08,1.19, 3.42,4.41, 6.63,11.38, 9.42,5.11, 16.62,10.52"
@@ -111,5 +111,5 @@ def network(name: str, size: int = 416, narrow: int = 1, seed: int = 0) -> Netwo
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, f"{name}.cfg")
         path.write_text(cfg_text(name, size, narrow))
-        definition = load(path).definition
+        definition, _ = read(path, None, None)
     return Network(definition, plausible_weights(definition.graph, seed)).eval()

@@ -7,17 +7,17 @@ from torch import Tensor
 
 from halfstep.formats.model import Weights
 from halfstep.graph.graph import Graph, Shape
-from halfstep.graph.ops import Add
+from halfstep.graph.ops import Add, StridedAdd
 
 
 def plausible_weights(graph: Graph, seed: int = 0) -> Weights:
     """Weights under which activations stay near 1 at every depth, in eval mode too.
 
-    Freshly initialised ones do not: their batch norms have seen no data, so values die out or
-    overflow. Zeros and infinities run at another speed than real numbers, and hide errors.
+    No tensor is constant, as the biases and batch norms of a fresh network are: zeros run at
+    another speed than real numbers, and zeros and ones hide mistakes.
     """
     generator = torch.Generator().manual_seed(seed)
-    branches = {node.inputs[0] for node in graph.nodes if isinstance(node.op, Add)}
+    branches = {node.inputs[0] for node in graph.nodes if isinstance(node.op, Add | StridedAdd)}
     tensors = {}
     for key, shape in graph.tensors().items():
         tensor = _draw(key, shape, generator)
@@ -30,8 +30,8 @@ def plausible_weights(graph: Graph, seed: int = 0) -> Weights:
 
 def _draw(key: str, shape: Shape, generator: torch.Generator) -> Tensor:
     signed = torch.empty(shape).uniform_(-1, 1, generator=generator)
-    if key.endswith(("conv.weight", "linear.weight", "local.weight")):
-        return signed.mul_((6 / prod(shape[1:])) ** 0.5)
+    if key.endswith("weight") and len(shape) > 1:
+        return signed.mul_((6 / prod(shape[1:][-3:])) ** 0.5)
     if key.endswith(("bias", "running_mean")):
         return signed.mul_(0.1)
     return signed.mul_(0.2).add_(1)
