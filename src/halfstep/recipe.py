@@ -80,6 +80,15 @@ class Update:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Initialization:
+    """Fresh weights are uniform within ±√(gain / the inputs of one output)."""
+
+    gain: float = 2.0
+    random_bias: bool = False
+    """Whether biases are drawn like weights. Otherwise they start at zero."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class LayerTraining:
     """How one layer departs from the recipe."""
 
@@ -102,6 +111,7 @@ class Recipe:
     """The passes that share the batch. Batch norm sees one pass."""
     iterations: int = 0
     """Updates in a run. 0: the file does not say."""
+    initialization: Initialization = Initialization()
     update: Update = Update()
     schedule: Schedule = Schedule()
     augmentation: Augmentation = Augmentation()

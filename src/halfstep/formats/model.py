@@ -1,9 +1,12 @@
 """What every format is read into and written from."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from torch import Tensor
 
+from halfstep.errors import HalfstepError
+from halfstep.files import StrPath
 from halfstep.graph.graph import Graph
 from halfstep.recipe import Preprocessing, Recipe
 
@@ -15,6 +18,8 @@ class Definition:
     recipe: Recipe = field(default_factory=Recipe)
     names: tuple[str, ...] = ()
     """Class names, where known."""
+    transposed: tuple[str, ...] = ()
+    """The layers whose weights a file without shapes holds input-major."""
 
 
 @dataclass(frozen=True)
@@ -23,3 +28,19 @@ class Weights:
     """By the keys of `Graph.tensors`, in their stored types. A partial file lacks some."""
     seen: int = 0
     """Images trained on."""
+
+
+def layer_of(key: str) -> str:
+    """The node that owns a tensor."""
+    return key.partition(".")[0]
+
+
+def check_finite(tensors: Mapping[str, Tensor], path: StrPath) -> None:
+    """Refuses the weights of a run that diverged, on the way into a file or out of one."""
+    for key, tensor in tensors.items():
+        # The extremes show any NaN or infinity, without a mask the size of the tensor.
+        if not all(extreme.isfinite() for extreme in tensor.aminmax()):
+            raise HalfstepError(
+                f"{path}: tensor {key} holds NaN or infinity, so the run that made it had "
+                "diverged. Go back to an earlier checkpoint."
+            )

@@ -1,0 +1,152 @@
+"""The training keys of a `.cfg`, from `[net]`, the last head and each layer, as a recipe."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import get_args, get_type_hints
+
+from halfstep.formats.darknet.sections import Section
+from halfstep.recipe import Augmentation, LayerTraining, Recipe, Schedule, Update
+
+DEFAULT_MULTI_SCALE = 1.4
+"""What `random=1` stands for."""
+
+
+def read_recipe(net: Section, layers: Sequence[Section], heads: Sequence[Section]) -> Recipe:
+    subdivisions = net.integer("subdivisions", 1, least=1)
+    asked = net.integer("batch", 1, least=1)
+    # A cfg switched to testing often has batch=1 beside its old subdivisions.
+    subdivisions = min(subdivisions, asked)
+    batch = asked // subdivisions * subdivisions
+    if batch != asked:
+        net.remark(f"batch={asked} is cut to {batch}, a multiple of subdivisions.", "batch")
+    if net.number("loss_scale", 1.0) != 1:
+        net.remark("loss_scale is not used: the precision policy sets the scale.", "loss_scale")
+    net.accept("max_chart_loss")
+    schedule = _schedule(net)
+    return Recipe(
+        batch=batch,
+        subdivisions=subdivisions,
+        iterations=net.integer("max_batches", 0, least=0),
+        update=_update(net),
+        schedule=schedule,
+        augmentation=_augmentation(net, heads),
+        ema=net.number("ema_alpha", 0.0),
+        layers=_layer_training(layers, schedule.burn_in),
+    )
+
+
+def _update(net: Section) -> Update:
+    adam = net.flag("adam")
+    return Update(
+        rule="adam" if adam else "sgd",
+        momentum=net.number("momentum", 0.9),
+        decay=net.number("decay", 0.0001),
+        decay_all=adam,
+        betas=(net.number("B1", 0.9), net.number("B2", 0.999)),
+        eps=net.number("eps", 1e-6),
+    )
+
+
+def _schedule(net: Section) -> Schedule:
+    policies = get_args(get_type_hints(Schedule)["policy"])
+    policy = net.choice("policy", policies, "constant", unknown="constant")
+    if policy == "steps":
+        net.require("steps", "scales")
+    steps, scales = net.integers("steps"), net.numbers("scales")
+    if policy == "steps" and len(scales) != len(steps):
+        found = f"{len(steps)} steps have {len(scales)} scales"
+        if len(scales) < len(steps) or 0 in scales:
+            raise net.error(
+                f"{found}. Give one for each, and write decimal commas as points.", "scales"
+            )
+        net.remark(f"{found}. The rest are ignored, as in Darknet.", "scales")
+        scales = scales[: len(steps)]
+    return Schedule(
+        rate=net.number("learning_rate", 0.001),
+        policy=policy,
+        burn_in=net.integer("burn_in", 0, least=0),
+        power=net.number("power", 4.0),
+        steps=steps,
+        scales=scales,
+        step=net.integer("step", 1, least=1 if policy == "step" else None),
+        scale=net.number("scale", 1.0),
+        gamma=net.number("gamma", 1.0),
+        min_rate=net.number("learning_rate_min", 1e-5),
+        cycle=net.integer("sgdr_cycle", 0, least=0) or None,
+        cycle_growth=net.integer("sgdr_mult", 2, least=1),
+    )
+
+
+def _augmentation(net: Section, heads: Sequence[Section]) -> Augmentation:
+    mosaic, cutmix = net.flag("mosaic"), net.flag("cutmix")
+    mixup = net.flag("mixup")
+    if mixup and (mosaic or cutmix):
+        net.remark("mixup gives way to mosaic and cutmix, as in Darknet.", "mixup")
+    common = Augmentation(
+        flip=net.flag("flip", True),
+        hue=net.number("hue", 0.0),
+        saturation=net.positive("saturation", 1.0),
+        exposure=net.positive("exposure", 1.0),
+        blur=net.integer("blur", 0, least=0),
+        noise=net.number("gaussian_noise", 0.0),
+        mosaic=mosaic,
+        mosaic_bound=net.flag("mosaic_bound"),
+        mixup=mixup and not (mosaic or cutmix),
+    )
+    return _for_detector(common, net, heads) if heads else _for_classifier(common, net)
+
+
+def _for_detector(common: Augmentation, net: Section, heads: Sequence[Section]) -> Augmentation:
+    for key, neutral in (("angle", 0), ("aspect", 1), ("cutmix", 0), ("label_smooth_eps", 0)):
+        if net.number(key, neutral) != neutral:
+            net.remark(f"{key} in [net] does nothing for a detector, as in Darknet.", key)
+    *earlier, last = heads
+    for head in earlier:
+        head.accept("jitter", "resize", "random", "max")
+    random = last.number("random", 0.0)
+    return replace(
+        common,
+        jitter=last.number("jitter", 0.2),
+        resize=last.positive("resize", 1.0),
+        max_boxes=last.integer("max", 200, least=1),
+        multi_scale=DEFAULT_MULTI_SCALE if random == 1 else random or 1.0,
+        size_step=net.integer("resize_step", 32, least=1),
+    )
+
+
+def _for_classifier(common: Augmentation, net: Section) -> Augmentation:
+    width = net.integer("width", 1)
+    return replace(
+        common,
+        crop_range=(net.integer("min_crop", width, 1), net.integer("max_crop", 2 * width, 1)),
+        angle=net.number("angle", 0.0),
+        aspect=net.positive("aspect", 1.0),
+        cutmix=net.flag("cutmix"),
+        label_smoothing=net.number("label_smooth_eps", 0.0),
+    )
+
+
+def _layer_training(layers: Sequence[Section], burn_in: int) -> dict[str, LayerTraining]:
+    """Walks backwards, because `stopbackward` and `train_only_bn` reach every earlier layer."""
+    found = {}
+    stopped = only_norms = False
+    stopped_until = 0
+    for index, section in reversed(list(enumerate(layers))):
+        frozen, stop = stopped, section.integer("stopbackward", 0, least=0)
+        stopped |= stop == 1
+        stopped_until = max(stopped_until, stop)
+        only_norms |= section.flag("train_only_bn")
+        first_update = max(
+            section.integer("dont_update", 0, least=0) + 1,
+            section.integer("burnin_update", 0, least=0) * burn_in,
+        )
+        training = LayerTraining(
+            rate_factor=section.number("learning_rate", 1.0),
+            frozen=frozen,
+            first_update=None if only_norms else first_update,
+            blocks_gradient_until=None if section.flag("onlyforward") or stopped else stopped_until,
+            clip=section.number("clip", 0.0) or None,
+        )
+        if training != LayerTraining():
+            found[str(index)] = training
+    return dict(reversed(found.items()))

@@ -1,0 +1,88 @@
+"""Halfstep's own model file: a definition and its weights in one safetensors file."""
+
+import base64
+import json
+import zlib
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from halfstep.errors import HalfstepError, warn
+from halfstep.files import StrPath
+from halfstep.formats import records, tensor_file
+from halfstep.formats.model import Definition, Weights, check_finite
+from halfstep.graph.graph import ShapeError
+
+KIND = "model"
+VERSION = 1
+
+_LARGEST_DEFINITION = 64 << 20
+
+
+def definition_to_json(definition: Definition) -> dict[str, Any]:
+    return records.to_json(definition)
+
+
+def definition_from_json(data: Any, source: StrPath) -> Definition:
+    """`source` is the file that the data came from."""
+    try:
+        return records.from_json(Definition, data)
+    except (ValueError, ShapeError) as error:
+        raise _damaged(source, error) from None
+
+
+def _damaged(path: StrPath, problem: object) -> HalfstepError:
+    return HalfstepError(
+        f"{path}: its model definition cannot be read ({problem}). Copy the file again, or "
+        "upgrade Halfstep if a newer release wrote it."
+    )
+
+
+def write_model(
+    path: StrPath, definition: Definition, weights: Weights, dtype: torch.dtype = torch.float32
+) -> None:
+    """Stores each tensor in `dtype`, or in FP32 with a warning if it does not fit."""
+    check_finite(weights.tensors, path)
+    tensors = {key: _narrowed(tensor.float(), dtype) for key, tensor in weights.tensors.items()}
+    kept = [key for key, tensor in tensors.items() if tensor.dtype != dtype]
+    # As plain text, a deep and narrow net's definition would eat into the saving of 16 bits.
+    packed = zlib.compress(json.dumps(definition_to_json(definition)).encode(), level=9)
+    header = {
+        "definition": base64.b64encode(packed).decode(),
+        "seen": weights.seen,
+        "kept_fp32": kept,
+    }
+    tensor_file.write(path, KIND, VERSION, header, tensors)
+    if kept:
+        name = str(dtype).removeprefix("torch.")
+        warn(f"{path}: saved in FP32, being outside the range of {name}: {', '.join(kept)}.")
+
+
+def _narrowed(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    if dtype == tensor.dtype:
+        return tensor
+    narrow = tensor.to(dtype)
+    # Rounding costs at most eps / 2 of the norm. Anything more is overflow or underflow.
+    error, norm = (
+        torch.linalg.vector_norm(each, dtype=torch.float64) for each in (narrow - tensor, tensor)
+    )
+    return narrow if error <= torch.finfo(dtype).eps * norm else tensor
+
+
+def read_model(path: StrPath) -> tuple[Definition, Weights]:
+    """The tensors keep their stored types."""
+    header, tensors = tensor_file.read(path, KIND, VERSION)
+    try:
+        packed = base64.b64decode(header["definition"])
+        data = json.loads(zlib.decompressobj().decompress(packed, _LARGEST_DEFINITION))
+        seen = int(header["seen"])
+    except (KeyError, TypeError, ValueError, zlib.error) as error:
+        raise _damaged(path, error) from None
+    definition = definition_from_json(data, path)
+    shapes = definition.graph.tensors()
+    found = {key: tuple(tensor.shape) for key, tensor in tensors.items()}
+    if wrong := sorted(key for key in shapes | found if shapes.get(key) != found.get(key)):
+        raise _damaged(path, f"it does not agree with the tensor {wrong[0]}")
+    check_finite(tensors, path)
+    return definition, Weights({key: tensors[key] for key in shapes}, seen)

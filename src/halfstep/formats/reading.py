@@ -1,0 +1,105 @@
+"""Any model and any weights, read and matched to each other."""
+
+from dataclasses import replace
+from itertools import groupby
+from pathlib import Path
+
+from halfstep.errors import HalfstepError, warn
+from halfstep.files import StrPath
+from halfstep.formats.builtin import BUILTIN
+from halfstep.formats.darknet.cfg import Cfg, read_cfg
+from halfstep.formats.darknet.weights import read_weights
+from halfstep.formats.model import Definition, Weights, layer_of
+from halfstep.formats.model_file import read_model
+from halfstep.graph.classes import class_count, with_classes
+from halfstep.graph.graph import Graph, ShapeError
+from halfstep.graph.ops import describe
+
+_MODELS = f"a Darknet .cfg, a Halfstep .safetensors, or one of {', '.join(BUILTIN)}"
+_OTHER_FORMATS = {".pt", ".pth", ".onnx", ".prototxt", ".caffemodel", ".data", ".names", ".yaml"}
+
+
+def read(
+    model: StrPath, weights: StrPath | None = None, classes: int | None = None
+) -> tuple[Definition, Weights | None]:
+    """The definition, for `classes` classes if given, and the stored tensors that fit it."""
+    cfg, stored = _read_definition(model)
+    definition = cfg.definition
+    if weights is not None and _suffix(weights) == ".safetensors":
+        origin, stored = read_model(weights)
+        _check_same_model(origin.graph, definition.graph, weights, any_classes=classes is not None)
+        if class_count(origin.graph) == class_count(definition.graph):
+            definition = replace(definition, names=origin.names or definition.names)
+    elif weights is not None:
+        stored = read_weights(weights, definition, cfg.unloaded, any_classes=classes is not None)
+
+    if classes is not None and classes != class_count(definition.graph):
+        if classes < 1:
+            raise HalfstepError(f"{model}: cannot build it for {classes} classes. Give 1 or more.")
+        try:
+            graph = with_classes(definition.graph, classes)
+        except ShapeError as error:
+            raise HalfstepError(f"{model}: {error}") from None
+        if stored is None:
+            warn(f"{model}: resized from {class_count(definition.graph)} classes to {classes}.")
+        definition = replace(definition, graph=graph, names=())
+    return definition, stored and _fitting(stored, definition.graph, weights or model)
+
+
+def _suffix(path: StrPath) -> str:
+    return Path(path).suffix.lower()
+
+
+def _read_definition(model: StrPath) -> tuple[Cfg, Weights | None]:
+    suffix = _suffix(model)
+    if str(model) in BUILTIN:
+        return Cfg(BUILTIN[str(model)]), None
+    if not Path(model).is_file():
+        found = "it is a folder" if Path(model).is_dir() else "no such file"
+        raise HalfstepError(f"{model}: {found}. A model is {_MODELS}.")
+    if suffix == ".safetensors":
+        definition, stored = read_model(model)
+        return Cfg(definition), stored
+    if suffix == ".weights" or suffix[1:].isdigit():
+        raise HalfstepError(
+            f"{model}: Darknet weights do not describe their network. Give the .cfg as the model, "
+            "and this file as its weights."
+        )
+    if suffix in _OTHER_FORMATS:
+        raise HalfstepError(f"{model}: a {suffix} file cannot be the model. Give {_MODELS}.")
+    return read_cfg(model), None
+
+
+def _check_same_model(origin: Graph, graph: Graph, path: StrPath, any_classes: bool) -> None:
+    if any_classes:
+        graph = with_classes(graph, class_count(origin))
+    found, needed = origin.tensors(), graph.tensors()
+    for key in needed | found:
+        if found.get(key) != needed.get(key):
+            has, wants = (describe(each.get(key, ())) or "absent" for each in (found, needed))
+            raise HalfstepError(
+                f"{path}: tensor {key} is {has} here and {wants} in the model. Give this file as "
+                "the model: it carries its own definition."
+            )
+
+
+def _fitting(stored: Weights, graph: Graph, path: StrPath) -> Weights:
+    """Leaves out what was made for another number of classes, and says what starts fresh."""
+    shapes = graph.tensors()
+    tensors = {key: each for key, each in stored.tensors.items() if each.shape == shapes[key]}
+    resized = len(tensors) < len(stored.tensors)
+    if fresh := {layer_of(key) for key in shapes if key not in tensors}:
+        reason = (
+            f"it was trained for another number of classes than {class_count(graph)}"
+            if resized
+            else "it supplies only part of the model"
+        )
+        warn(f"{path}: {reason}. Layers that start fresh: {_ranges(fresh, graph)}.")
+    return Weights(tensors, 0 if resized else stored.seen)
+
+
+def _ranges(names: set[str], graph: Graph) -> str:
+    """`3, 57-80`, where a range may span layers that store nothing."""
+    storing = dict.fromkeys(map(layer_of, graph.tensors()))
+    runs = [list(run) for chosen, run in groupby(storing, names.__contains__) if chosen]
+    return ", ".join(run[0] if len(run) == 1 else f"{run[0]}-{run[-1]}" for run in runs)

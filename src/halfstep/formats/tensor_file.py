@@ -1,0 +1,81 @@
+"""Safetensors files with a versioned header, for models and checkpoints alike."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+from halfstep.errors import HalfstepError
+from halfstep.files import StrPath, replacing
+
+_KEY = "halfstep"
+
+
+def write(
+    path: StrPath,
+    kind: str,
+    version: int,
+    header: Mapping[str, Any],
+    tensors: Mapping[str, Tensor],
+) -> None:
+    """Writes the file whole or not at all. `header` holds JSON values."""
+    text = json.dumps({"kind": kind, "version": version, "header": header}, separators=(",", ":"))
+    with replacing(path) as scratch:
+        scratch.touch()
+        mode = scratch.stat().st_mode
+        try:
+            save_file(_separate(tensors), scratch, {_KEY: text})
+        except SafetensorError as error:
+            raise OSError(str(error)) from None
+        scratch.chmod(mode)  # Some releases of safetensors leave the file private to its owner.
+
+
+def _separate(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Contiguous CPU tensors, copied where they share memory, which safetensors refuses."""
+    separate, storages = {}, set()
+    for key, tensor in tensors.items():
+        tensor = tensor.detach().cpu().contiguous()
+        storage = tensor.untyped_storage().data_ptr()
+        separate[key] = tensor.clone() if storage in storages else tensor
+        storages.add(storage)
+    return separate
+
+
+def read(path: StrPath, kind: str, version: int) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    """The header and the tensors of a file of this kind, written in `version` or an older one."""
+    try:
+        with open(path, "rb"), safe_open(path, framework="pt") as file:
+            header = _header((file.metadata() or {}).get(_KEY), path, kind, version)
+            # Copies, so that nothing keeps a mapping of a file that may be replaced.
+            return header, {key: torch.clone(file.get_tensor(key)) for key in file.keys()}  # noqa: SIM118
+    except OSError as error:
+        raise HalfstepError(f"{path}: cannot read it ({error.strerror}). Check the path.") from None
+    except SafetensorError as error:
+        raise HalfstepError(
+            f"{path}: it is cut off, or not a safetensors file ({error}). Copy it again."
+        ) from None
+
+
+def _header(text: str | None, path: StrPath, kind: str, version: int) -> dict[str, Any]:
+    try:
+        envelope = json.loads(text or "null")
+    except ValueError:
+        envelope = None
+    match envelope:
+        case {"kind": str(found), "version": int(written), "header": dict(header)}:
+            if found != kind:
+                raise HalfstepError(f"{path}: it is a {found} file. Give a {kind} file instead.")
+            if written > version:
+                raise HalfstepError(
+                    f"{path}: it is a version {written} {kind} file, and this Halfstep reads up "
+                    f"to version {version}. Upgrade Halfstep to a newer release."
+                )
+            return header
+    raise HalfstepError(
+        f"{path}: this safetensors file has no Halfstep header. Give a {kind} file that Halfstep "
+        "wrote."
+    )

@@ -1,0 +1,71 @@
+"""The number of classes of a graph, and the same graph for another number."""
+
+from dataclasses import replace
+from math import prod
+
+from halfstep.graph.graph import Graph, Node, Op, ShapeError
+from halfstep.graph.heads import Grid, Head, Region, Yolo, heads_of
+from halfstep.graph.ops import Conv, Elementwise, GlobalPool, Linear, Pool
+
+
+def class_count(graph: Graph) -> int:
+    """The classes of the last head, or the size of a classifier's output."""
+    heads = heads_of(graph)
+    return heads[-1][1].classes if heads else prod(graph.shapes()[graph.outputs[-1]])
+
+
+def with_classes(graph: Graph, classes: int) -> Graph:
+    """Resizes each head and the layer that feeds it, or a classifier's last product."""
+    current = class_count(graph)
+    if classes == current:
+        return graph
+    changed: dict[str, Op] = {}
+    for node, head in heads_of(graph):
+        changed[node.name] = _head_for(head, classes)
+        producer = _producer(graph, node.inputs[0])
+        changed[producer.name] = _widened(producer, (classes - head.classes) * _slots(head))
+    if not changed:
+        producer = _producer(graph, graph.outputs[-1])
+        changed[producer.name] = _widened(producer, classes - current)
+    nodes = tuple(replace(node, op=changed.get(node.name, node.op)) for node in graph.nodes)
+    return replace(graph, nodes=nodes)
+
+
+def _head_for(head: Head, classes: int) -> Head:
+    if isinstance(head, Yolo):
+        return replace(head, classes=classes, counters_per_class=None)
+    return replace(head, classes=classes)
+
+
+def _slots(head: Head) -> int:
+    """How many of the head's input channels each class takes."""
+    match head:
+        case Yolo():
+            return len(head.mask)
+        case Region():
+            return len(head.anchors)
+        case Grid():
+            return head.side**2
+    raise TypeError(f"unknown head {head.kind}")
+
+
+def _producer(graph: Graph, name: str) -> Node:
+    """The nearest node at or before `name` that sets the number of channels."""
+    nodes = {node.name: node for node in graph.nodes}
+    node = nodes[name]
+    while isinstance(node.op, Elementwise | GlobalPool | Pool) and node.inputs[0] in nodes:
+        node = nodes[node.inputs[0]]
+    return node
+
+
+def _widened(node: Node, extra: int) -> Op:
+    match node.op:
+        case Conv(filters=filters) if filters + extra > 0:
+            return replace(node.op, filters=filters + extra)
+        case Linear(features=features) if features + extra > 0:
+            return replace(node.op, features=features + extra)
+    raise ShapeError(
+        f"the class scores come from this {node.op.kind}, which cannot be resized for another "
+        "number of classes. Edit the model's definition instead.",
+        node.name,
+    )

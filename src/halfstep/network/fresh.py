@@ -1,0 +1,60 @@
+"""Starting values for the tensors that no file supplies."""
+
+from collections.abc import Collection
+from math import prod, sqrt
+
+import torch
+from torch import Tensor
+
+from halfstep.formats.model import layer_of
+from halfstep.graph import ops
+from halfstep.graph.graph import Graph
+from halfstep.recipe import Initialization
+
+_PIXEL_POWER = 1 / 3
+"""The mean square of values spread evenly over [0, 1]."""
+
+
+def fresh_tensors(
+    graph: Graph, supplied: Collection[str], rule: Initialization
+) -> dict[str, Tensor]:
+    """Every tensor of the graph that is not in `supplied`, drawn from PyTorch's generator."""
+    shapes, variances = graph.tensors(), _expected_variances(graph, rule)
+    fresh = {}
+    for key, shape in shapes.items():
+        if key in supplied:
+            continue
+        layer, name = layer_of(key), key.partition(".")[2]
+        tensor = fresh[key] = torch.zeros(shape, dtype=torch.float32)
+        if name in ("norm.weight", "terms"):
+            tensor.fill_(1)
+        elif name == "norm.running_var":
+            tensor.fill_(variances[layer])
+        elif not name.startswith("norm.") and (name.endswith("weight") or rule.random_bias):
+            weight = shapes[f"{layer}.{name.replace('bias', 'weight')}"]
+            bound = sqrt(rule.gain / prod(weight[1:][-3:]))
+            tensor.uniform_(-bound, bound)
+    return fresh
+
+
+def _expected_variances(graph: Graph, rule: Initialization) -> dict[str, float]:
+    """Roughly the mean square that each batch norm of a fresh network will meet.
+
+    Darknet starts running variances at 0, which in eval mode multiplies the signal by 316 in
+    every layer. At 1 it fades below FP16's range in a deep network. These keep it level.
+    """
+    power = dict.fromkeys(graph.inputs, _PIXEL_POWER)
+    variances = {}
+    for node in graph.nodes:
+        op = node.op.op if isinstance(node.op, ops.Antialiased) else node.op
+        level = sum(power[name] for name in node.inputs)
+        if not isinstance(op, ops.Add | ops.StridedAdd):
+            level /= len(node.inputs)
+        if isinstance(op, ops.Conv | ops.Linear | ops.Local):
+            level *= rule.gain / 3
+        if isinstance(op, ops.BatchNorm) or getattr(op, "norm", None):
+            variances[node.name], level = level, 1.0
+        if getattr(op, "activation", ops.LINEAR) != ops.LINEAR:
+            level /= 2  # Most activations pass one half of the line.
+        power[node.name] = level
+    return variances

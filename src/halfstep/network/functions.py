@@ -1,0 +1,117 @@
+"""What the operations without stored tensors compute."""
+
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from halfstep.graph import ops
+from halfstep.network.activations import at_least_fp32
+
+
+def pool(op: ops.Pool, x: Tensor) -> Tensor:
+    top, bottom, left, right = op.padding
+    for ceil_mode in (False, True):
+        if _own_padding_serves(op, x.shape[1:], ceil_mode):
+            window = (op.kernel, op.stride, (top, left))
+            if op.mode == "max":
+                return F.max_pool2d(x, *window, ceil_mode=ceil_mode)
+            return F.avg_pool2d(x, *window, ceil_mode=ceil_mode, count_include_pad=False)
+    sides = (left, right, top, bottom)
+    if op.mode == "max":
+        return F.max_pool2d(F.pad(x, sides, value=-torch.inf), op.kernel, op.stride)
+    means, inside = (
+        F.avg_pool2d(F.pad(each, sides), op.kernel, op.stride)
+        for each in (x, torch.ones_like(x[:1, :1]))
+    )
+    return means / inside
+
+
+def _own_padding_serves(op: ops.Pool, shape: Sequence[int], ceil_mode: bool) -> bool:
+    """Whether PyTorch's even padding, which needs no copy, gives the same windows."""
+    for axis in (0, 1):
+        size, kernel, stride = shape[1 + axis], op.kernel[axis], op.stride[axis]
+        before, after = op.padding[2 * axis : 2 * axis + 2]
+        last = (size + 2 * before - kernel + (stride - 1 if ceil_mode else 0)) // stride
+        if ceil_mode and last * stride >= size + before:
+            last -= 1  # PyTorch drops a window that starts in the padding.
+        if 2 * before > kernel or last != (size + before + after - kernel) // stride:
+            return False
+    return True
+
+
+def blur(op: ops.Antialiased, x: Tensor) -> Tensor:
+    if op.taps == 3:  # [1, 2, 1] / 4 is two means of neighbours in a row.
+        x = F.avg_pool2d(x, 2, stride=1, padding=1)
+    return F.avg_pool2d(x, 2, op.stride)
+
+
+def channel_max(op: ops.ChannelMax, x: Tensor) -> Tensor:
+    if short := -x.shape[1] % op.channels:
+        x = F.pad(x, (0, 0, 0, 0, 0, short), value=-torch.inf)
+    # max, unlike amax, sends the gradient of a tie to one channel.
+    return in_layout_of(x, x.unflatten(1, (-1, op.channels)).max(1).values)
+
+
+def concat(op: ops.Concat, inputs: Sequence[Tensor]) -> Tensor:
+    if op.parts > 1:
+        inputs = [x.chunk(op.parts, 1)[op.part] for x in inputs]
+    return torch.cat(list(inputs), 1) if len(inputs) > 1 else inputs[0]
+
+
+def add(inputs: Sequence[Tensor]) -> Tensor:
+    """The sum in the first input's shape, over the channels and pixels that each other shares."""
+    total = inputs[0]
+    for x in inputs[1:]:
+        if x.shape[1] > total.shape[1]:
+            x = x[:, : total.shape[1]]
+        if x.shape == total.shape:
+            total = total + x
+            continue
+        skip, spread = max(x.shape[2] // total.shape[2], 1), max(total.shape[2] // x.shape[2], 1)
+        rows, columns = min(x.shape[2], total.shape[2]), min(x.shape[3], total.shape[3])
+        total = total.to(torch.promote_types(total.dtype, x.dtype), copy=True)
+        target = total[:, : x.shape[1], : rows * spread : spread, : columns * spread : spread]
+        target += x[:, :, : rows * skip : skip, : columns * skip : skip]
+    return total
+
+
+def upsample(op: ops.Upsample, x: Tensor) -> Tensor:
+    scaled = x if op.scale == 1 else x * op.scale
+    return F.interpolate(scaled, size=(x.shape[2] * op.factor, x.shape[3] * op.factor))
+
+
+def space_to_depth(op: ops.SpaceToDepth, x: Tensor) -> Tensor:
+    (batch, channels, height, width), block = x.shape, op.block
+    rows, columns = (height, width) if op.reinterpret else (height // block, width // block)
+    moved = x.reshape(batch, -1, rows, block, columns, block).permute(0, 3, 5, 1, 2, 4)
+    shape = (batch, channels * block**2, height // block, width // block)
+    return in_layout_of(x, moved.reshape(shape))
+
+
+def depth_to_space(op: ops.DepthToSpace, x: Tensor) -> Tensor:
+    (batch, channels, height, width), block = x.shape, op.block
+    rows, columns = (height * block, width * block) if op.reinterpret else (height, width)
+    moved = x.reshape(batch, block, block, -1, rows, columns).permute(0, 3, 4, 1, 5, 2)
+    shape = (batch, channels // block**2, height * block, width * block)
+    return in_layout_of(x, moved.reshape(shape))
+
+
+def crop(op: ops.Crop, x: Tensor, training: bool) -> Tensor:
+    spare = (x.shape[2] - op.size[0], x.shape[3] - op.size[1])
+    top, left = (int(torch.randint(room + 1, ())) if training else room // 2 for room in spare)
+    window = x[:, :, top : top + op.size[0], left : left + op.size[1]]
+    if training and op.flip and torch.rand(()) < 0.5:
+        window = window.flip(3)
+    return window * op.scale + op.shift
+
+
+def softmax(op: ops.Softmax, x: Tensor) -> Tensor:
+    runs = at_least_fp32(x).reshape(x.shape[0], op.groups, -1)
+    return (runs / op.temperature).softmax(2).reshape(x.shape)
+
+
+def in_layout_of(x: Tensor, result: Tensor) -> Tensor:
+    channels_last = x.stride(1) == 1
+    return result.contiguous(memory_format=torch.channels_last) if channels_last else result

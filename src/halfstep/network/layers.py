@@ -1,0 +1,196 @@
+"""One module for each node of a graph."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from halfstep.detection.decode import head_output
+from halfstep.graph import ops
+from halfstep.graph.graph import Op, Shape
+from halfstep.graph.heads import Head
+from halfstep.network import functions
+from halfstep.network.activations import activate, at_least_fp32
+
+
+class Layer(nn.Module):
+    """The module of one node. A precision plan treats it and its children as one layer."""
+
+    def __init__(self, op: Op) -> None:
+        super().__init__()
+        self.op = op
+        self.layer_kind = op.kind
+
+
+class Stateless(Layer):
+    """Any operation that stores no tensors."""
+
+    def forward(self, *inputs: Tensor) -> Tensor:
+        op, x = self.op, inputs[0]
+        match op:
+            case ops.Concat():
+                return functions.concat(op, inputs)
+            case ops.Add() | ops.StridedAdd():
+                return activate(functions.add(inputs), op.activation)
+            case ops.Multiply():
+                return activate(inputs[1] * x, op.activation)
+            case ops.Pool():
+                return functions.pool(op, x)
+            case ops.Antialiased(op=ops.Pool() as pool):
+                return functions.blur(op, functions.pool(pool, x))
+            case ops.GlobalPool():
+                return x.mean((2, 3), keepdim=True)
+            case ops.SumPool():
+                return F.avg_pool2d(x, op.factor) * (op.factor**2 * op.scale)
+            case ops.ChannelMax():
+                return functions.channel_max(op, x)
+            case ops.Upsample():
+                return functions.upsample(op, x)
+            case ops.SpaceToDepth():
+                return functions.space_to_depth(op, x)
+            case ops.DepthToSpace():
+                return functions.depth_to_space(op, x)
+            case ops.Crop():
+                return functions.crop(op, x, self.training)
+            case ops.Dropout():
+                return F.dropout(x, op.probability, self.training)
+            case ops.Activation():
+                return activate(x, op)
+            case ops.Softmax():
+                return functions.softmax(op, x)
+            case ops.Identity() | ops.Cost():
+                return x
+            case Head():
+                return head_output(op, x)
+        raise TypeError(f"no PyTorch form for {op.kind}")
+
+    def extra_repr(self) -> str:
+        return repr(self.op)
+
+
+def _batch_norm(op: ops.BatchNorm, channels: int) -> nn.BatchNorm2d:
+    norm = nn.BatchNorm2d(channels, op.eps, op.momentum)
+    # With a fixed momentum the counter is never read, and no model file has a place for it.
+    norm.num_batches_tracked = None
+    norm.register_load_state_dict_pre_hook(_drop_counter)
+    return norm
+
+
+def _drop_counter(_: nn.Module, state: dict[str, Tensor], prefix: str, *__: Any) -> None:
+    """PyTorch adds the counter to any state that does not say which release wrote it."""
+    state.pop(f"{prefix}num_batches_tracked", None)
+
+
+class BatchNorm(Layer):
+    def __init__(self, op: ops.BatchNorm, shape: Shape) -> None:
+        super().__init__(op)
+        self.norm = _batch_norm(op, shape[0])
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.norm(x)
+
+
+class Conv(Layer):
+    def __init__(self, op: ops.Conv, shape: Shape) -> None:
+        super().__init__(op)
+        self.conv = nn.Conv2d(
+            shape[0], op.filters, op.kernel, op.stride, op.padding, op.dilation, op.groups, op.bias
+        )
+        self.norm = _batch_norm(op.norm, op.filters) if op.norm else None
+        self.activation = op.activation
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = self.conv(x)
+        return activate(x if self.norm is None else self.norm(x), self.activation)
+
+    def extra_repr(self) -> str:
+        return self.activation.function
+
+
+class AntialiasedConv(Conv):
+    op: ops.Antialiased
+
+    def __init__(self, op: ops.Antialiased, conv: ops.Conv, shape: Shape) -> None:
+        super().__init__(conv, shape)
+        self.op, self.layer_kind = op, op.kind
+
+    def forward(self, x: Tensor) -> Tensor:
+        return functions.blur(self.op, super().forward(x))
+
+
+class Linear(Layer):
+    def __init__(self, op: ops.Linear, shape: Shape) -> None:
+        super().__init__(op)
+        self.linear = nn.Linear(torch.Size(shape).numel(), op.features, op.bias)
+        self.norm = _batch_norm(op.norm, op.features) if op.norm else None
+        self.activation = op.activation
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = self.linear(x.flatten(1))[:, :, None, None]
+        return activate(x if self.norm is None else self.norm(x), self.activation)
+
+    def extra_repr(self) -> str:
+        return self.activation.function
+
+
+class Local(Layer):
+    op: ops.Local
+
+    def __init__(self, op: ops.Local, shape: Shape) -> None:
+        super().__init__(op)
+        shapes = op.tensors([shape])
+        self.weight = nn.Parameter(torch.zeros(shapes["weight"]))
+        self.bias = nn.Parameter(torch.zeros(shapes["bias"]))
+
+    def forward(self, x: Tensor) -> Tensor:
+        op = self.op
+        patches = F.unfold(x, op.kernel, padding=op.padding, stride=op.stride)
+        sums = torch.einsum("nip,pfi->nfp", patches, self.weight.flatten(2).to(x.dtype))
+        biased = sums.reshape(-1, *self.bias.shape) + self.bias.to(x.dtype)
+        return activate(functions.in_layout_of(x, biased), op.activation)
+
+
+class WeightedAdd(Layer):
+    op: ops.WeightedAdd
+
+    def __init__(self, op: ops.WeightedAdd, shapes: Sequence[Shape]) -> None:
+        super().__init__(op)
+        self.terms = nn.Parameter(torch.ones(op.tensors(shapes)["terms"]))
+
+    def forward(self, *inputs: Tensor) -> Tensor:
+        weights = self._normalized(at_least_fp32(self.terms).view(len(inputs), -1, 1, 1))
+        channels = inputs[0].shape[1]
+        terms = [
+            x[:, :channels] * weight[: x.shape[1]].to(x.dtype)
+            for x, weight in zip(inputs, weights, strict=True)
+        ]
+        return activate(functions.add(terms), self.op.activation)
+
+    def _normalized(self, raw: Tensor) -> Tensor:
+        if self.op.normalization == "none":
+            return raw
+        fixed = raw.detach()
+        relu = self.op.normalization == "relu"
+        sizes = fixed.clamp(min=0.001) if relu else (fixed - fixed.amax(0)).exp()
+        # Darknet hands each raw weight the gradient of its normalised value.
+        return sizes / (1e-4 + sizes.sum(0)) + (raw - fixed)
+
+
+def build_layer(op: Op, input_shapes: Sequence[Shape]) -> Layer:
+    """The module for `op`, called with one tensor for each input. Its tensors await loading."""
+    match op:
+        case ops.Conv():
+            return Conv(op, input_shapes[0])
+        case ops.Antialiased(op=ops.Conv() as conv):
+            return AntialiasedConv(op, conv, input_shapes[0])
+        case ops.Linear():
+            return Linear(op, input_shapes[0])
+        case ops.Local():
+            return Local(op, input_shapes[0])
+        case ops.BatchNorm():
+            return BatchNorm(op, input_shapes[0])
+        case ops.WeightedAdd():
+            return WeightedAdd(op, input_shapes)
+    return Stateless(op)

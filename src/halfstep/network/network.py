@@ -1,0 +1,180 @@
+"""A definition and its weights as an `nn.Module`."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from halfstep.errors import HalfstepError
+from halfstep.files import StrPath
+from halfstep.formats.model import Definition, Weights
+from halfstep.formats.writing import write
+from halfstep.graph.graph import Graph, Shape, ShapeError
+from halfstep.graph.ops import describe
+from halfstep.network.activations import at_least_fp32
+from halfstep.network.fresh import fresh_tensors
+from halfstep.network.layers import build_layer
+
+Input = Tensor | Mapping[str, Tensor]
+
+Step = tuple[str, tuple[str, ...], tuple[str, ...]]
+"""A node, its inputs, and the values that nothing needs after it."""
+
+
+class Network(nn.Module):
+    """Has one child for each node of the graph, under the node's name."""
+
+    def __init__(self, definition: Definition, weights: Weights | None = None) -> None:
+        """Copies `weights` as FP32. The tensors that they lack start fresh."""
+        super().__init__()
+        self.definition = definition
+        self.seen = weights.seen if weights else 0
+        """Images trained on."""
+        graph = definition.graph
+        self._steps = {graph.outputs: _steps(graph, graph.outputs)}
+        self._fitting_shapes = {tuple(graph.inputs.values())}
+
+        shapes = graph.shapes()
+        with torch.device("meta"):  # Nothing is allocated or drawn only to be overwritten.
+            for node in graph.nodes:
+                layer = build_layer(node.op, [shapes[name] for name in node.inputs])
+                self.add_module(node.name, layer)
+        self.register_state_dict_post_hook(_store_shared_once)
+        self.register_load_state_dict_pre_hook(_repeat_shared)
+
+        tensors = {
+            key: tensor.to(torch.float32, memory_format=torch.contiguous_format, copy=True)
+            for key, tensor in (weights.tensors if weights else {}).items()
+        }
+        tensors |= fresh_tensors(graph, tensors, definition.recipe.initialization)
+        self.load_state_dict(tensors, assign=True)
+        for node in graph.nodes:
+            if node.shares is not None:
+                _share(self.get_submodule(node.name), self.get_submodule(node.shares))
+
+    @property
+    def graph(self) -> Graph:
+        return self.definition.graph
+
+    def forward(self, x: Input, names: Sequence[str] | None = None) -> tuple[Tensor, ...]:
+        """The raw input of each head, else the outputs; or the values of `names`. In FP32."""
+        wanted = self.graph.outputs if names is None else tuple(names)
+        if wanted not in self._steps:
+            self._steps[wanted] = _steps(self.graph, wanted)
+        values = self._inputs(x)
+        for name, inputs, dead in self._steps[wanted]:
+            values[name] = getattr(self, name)(*[values[source] for source in inputs])
+            for source in dead:
+                del values[source]
+        return tuple(at_least_fp32(values[name]) for name in wanted)
+
+    def run(self, x: Input, names: Sequence[str]) -> tuple[Tensor, ...]:
+        """The values of the named layers, computing only what they need."""
+        return self(x, names)
+
+    def activations(self, x: Input) -> dict[str, Tensor]:
+        """The output of every layer, by name."""
+        names = [node.name for node in self.graph.nodes]
+        return dict(zip(names, self(x, names), strict=True))
+
+    def weights(self) -> Weights:
+        """A copy of the tensors as they are now, on the CPU."""
+        state = self.state_dict()
+        tensors = {key: state[key].to("cpu", copy=True) for key in self.graph.tensors()}
+        return Weights(tensors, self.seen)
+
+    def save(self, path: StrPath, precision: str = "fp32") -> None:
+        """Writes a `.safetensors` in fp32, fp16 or bf16, a `.weights` or a `.cfg`, by suffix."""
+        write(path, self.definition, self.weights(), precision)
+
+    def _inputs(self, x: Input) -> dict[str, Tensor]:
+        declared = self.graph.inputs
+        given = x if isinstance(x, Mapping) else {next(iter(declared)): x}
+        if set(given) != set(declared):
+            raise HalfstepError(
+                f"the network's inputs are {list(declared)}, found {list(given)}. "
+                "Pass one tensor for each."
+            )
+        values = {name: given[name] for name in declared}
+        for name, tensor in values.items():
+            _check_input(tensor, declared[name])
+        if not torch.compiler.is_compiling():
+            self._check_sizes(tuple(tuple(tensor.shape[1:]) for tensor in values.values()))
+        for parameter in self.parameters():
+            return {name: tensor.to(parameter.dtype) for name, tensor in values.items()}
+        return values
+
+    def _check_sizes(self, shapes: tuple[Shape, ...]) -> None:
+        if shapes in self._fitting_shapes:
+            return
+        graph = self.graph
+        try:
+            resized = Graph(dict(zip(graph.inputs, shapes, strict=True)), graph.nodes, ())
+            stored = graph.tensors()
+            for key, shape in resized.tensors().items():
+                if shape != stored[key]:
+                    raise ShapeError(
+                        f"{key} is made for one input size. Resize the input to "
+                        f"{', '.join(map(describe, graph.inputs.values()))}."
+                    )
+        except ShapeError as error:
+            sizes = ", ".join(map(describe, shapes))
+            raise HalfstepError(f"an input of {sizes} does not fit: {error}") from None
+        self._fitting_shapes.add(shapes)
+
+
+def _check_input(x: object, shape: Shape) -> None:
+    if not isinstance(x, Tensor) or not x.is_floating_point():
+        found = x.dtype if isinstance(x, Tensor) else type(x).__name__
+        raise HalfstepError(
+            f"expected a floating-point tensor as input, found {found}. Convert it, and divide "
+            "8-bit pixels by 255."
+        )
+    if x.dim() != len(shape) + 1 or x.shape[1] != shape[0]:
+        raise HalfstepError(
+            f"expected an input such as Nx{describe(shape)}, found {describe(tuple(x.shape))}. "
+            "Put the batch first and the channels second."
+        )
+
+
+def _steps(graph: Graph, wanted: tuple[str, ...]) -> tuple[Step, ...]:
+    known = {*graph.inputs, *(node.name for node in graph.nodes)}
+    for name in wanted:
+        if name not in known:
+            raise HalfstepError(
+                f"the network has no layer {name!r}. `halfstep inspect` lists them."
+            )
+    steps, alive = [], set(wanted)
+    for node in reversed(graph.needed_for(wanted)):
+        dead = tuple(name for name in dict.fromkeys(node.inputs) if name not in alive)
+        steps.append((node.name, node.inputs, dead))
+        alive.update(node.inputs)
+    return tuple(reversed(steps))
+
+
+def _share(layer: Any, owner: Any) -> None:
+    """The convolution keeps its own stride and dilation."""
+    layer.conv.weight, layer.conv.bias, layer.norm = owner.conv.weight, owner.conv.bias, owner.norm
+
+
+def _shared_keys(graph: Graph, prefix: str) -> dict[str, str]:
+    """The `state_dict` key of the owner's tensor, for each tensor of a layer that shares."""
+    sharing = [node for node in graph.nodes if node.shares is not None]
+    return {
+        f"{prefix}{node.name}{key[len(node.shares) :]}": f"{prefix}{key}"
+        for node in sharing
+        for key in graph.tensors()
+        if node.shares and key.startswith(f"{node.shares}.")
+    }
+
+
+def _store_shared_once(net: Network, state: dict[str, Tensor], prefix: str, *_: Any) -> None:
+    for key in _shared_keys(net.graph, prefix):
+        state.pop(key, None)
+
+
+def _repeat_shared(net: Network, state: dict[str, Tensor], prefix: str, *_: Any) -> None:
+    for key, owned in _shared_keys(net.graph, prefix).items():
+        if owned in state:
+            state[key] = state[owned]
