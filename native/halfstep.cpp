@@ -1,0 +1,178 @@
+// Checks arguments and picks the instruction set. Built for the baseline CPU.
+#include "backend.h"
+
+namespace {
+
+const Backend* backend_for(int32_t isa) {
+  static const Backend* const backends[] = {&avx2_backend, &avx512_backend, &avx512_vnni_backend};
+  return hs_supports(isa) ? backends[isa] : nullptr;
+}
+
+bool valid(const hs_image& image) {
+  return (image.type == HS_FLOAT32 || image.type == HS_FLOAT16) && image.batch > 0 &&
+         image.height > 0 && image.width > 0 && image.channels > 0 &&
+         image.pitch >= image.channels &&
+         int64_t{image.batch} * image.height * image.width <= INT32_MAX / 2;
+}
+
+bool valid(const hs_window& window) {
+  for (int axis = 0; axis < 2; ++axis) {
+    if (window.kernel[axis] < 1 || window.stride[axis] < 1 || window.dilation[axis] < 1 ||
+        window.padding[axis] < 0) {
+      return false;
+    }
+  }
+  return true;
+}
+
+bool alike(const hs_image& a, const hs_image& b) {
+  return valid(a) && a.batch == b.batch && a.height == b.height && a.width == b.width &&
+         a.channels == b.channels;
+}
+
+bool both(const int32_t (&pair)[2], int value) { return pair[0] == value && pair[1] == value; }
+
+// `x` is the convolution's operand and `y` its result, whichever way the data flows.
+hs_status check_geometry(const hs_image& x, const hs_image& y, const hs_window& window, int groups,
+                         int algorithm) {
+  if (!valid(x) || !valid(y)) return HS_BAD_IMAGE;
+  if (!valid(window)) return HS_BAD_WINDOW;
+  if (groups < 1 || x.channels % groups || y.channels % groups || x.batch != y.batch) {
+    return HS_BAD_SHAPES;
+  }
+  const int sizes[2][2] = {{x.height, y.height}, {x.width, y.width}};
+  for (int axis = 0; axis < 2; ++axis) {
+    const int room = sizes[axis][0] + 2 * window.padding[axis] -
+                     window.dilation[axis] * (window.kernel[axis] - 1) - 1;
+    if (room < 0 || room / window.stride[axis] + 1 != sizes[axis][1]) return HS_BAD_SHAPES;
+  }
+  bool fits = algorithm == HS_DIRECT;
+  if (algorithm == HS_WINOGRAD_2 || algorithm == HS_WINOGRAD_4) {
+    fits = both(window.kernel, 3) && both(window.stride, 1) && both(window.dilation, 1);
+  } else if (algorithm == HS_NARROW) {
+    fits = groups == 1 && both(window.dilation, 1);
+  } else if (algorithm == HS_DEPTHWISE) {
+    fits = groups == x.channels && groups == y.channels;
+  }
+  return fits ? HS_OK : HS_BAD_ALGORITHM;
+}
+
+hs_status check_geometry(const hs_conv& c) {
+  if (!c.transposed) return check_geometry(c.input, c.output, c.window, c.groups, c.algorithm);
+  if (c.algorithm == HS_NARROW) return HS_BAD_ALGORITHM;
+  return check_geometry(c.output, c.input, c.window, c.groups, c.algorithm);
+}
+
+hs_status check(const hs_conv& c, bool packing) {
+  if (packing ? !c.weights || !c.packed
+              : !c.input.data || !c.output.data || (!c.weights && !c.packed)) {
+    return HS_MISSING_POINTER;
+  }
+  if (c.residual.data && !(alike(c.residual, c.output) && c.residual.type == c.output.type)) {
+    return HS_BAD_SHAPES;
+  }
+  if (c.after.function != HS_LINEAR && (c.after.function != HS_LEAKY || !c.residual.data)) {
+    return HS_BAD_OPERATION;
+  }
+  return check_geometry(c);
+}
+
+hs_status check(const hs_weight_grad& g) {
+  if (!g.input.data || !g.gradient.data || !g.result) return HS_MISSING_POINTER;
+  if (g.algorithm == HS_NARROW) return HS_BAD_ALGORITHM;
+  return check_geometry(g.input, g.gradient, g.window, g.groups, g.algorithm);
+}
+
+hs_status check(const hs_pool& p) {
+  if (!p.input.data || !p.output.data) return HS_MISSING_POINTER;
+  if (!valid(p.input) || !valid(p.output)) return HS_BAD_IMAGE;
+  if (!valid(p.window) || !both(p.window.dilation, 1)) return HS_BAD_WINDOW;
+  const bool fits = p.input.batch == p.output.batch && p.input.channels == p.output.channels;
+  return fits ? HS_OK : HS_BAD_SHAPES;
+}
+
+hs_status check(const hs_map& m) {
+  if (!m.input.data || !m.output.data) return HS_MISSING_POINTER;
+  if (!valid(m.input) || !valid(m.output)) return HS_BAD_IMAGE;
+  hs_image enlarged = m.input;
+  enlarged.height *= m.factor;
+  enlarged.width *= m.factor;
+  const bool fits = alike(enlarged, m.output) && 
+                    (!m.addend.data || (alike(m.addend, m.output) && m.addend.type == m.input.type));
+  return fits ? HS_OK : HS_BAD_SHAPES;
+}
+
+hs_status check(const hs_norm& n, bool backward) {
+  if (!n.input.data || !n.output.data || !n.weight || !n.bias || !n.mean || !n.variance ||
+      (backward && (!n.gradient.data || !n.weight_grad || !n.bias_grad))) {
+    return HS_MISSING_POINTER;
+  }
+  if (!valid(n.input)) return HS_BAD_IMAGE;
+  const bool fits = alike(n.output, n.input) && n.output.type == n.input.type &&
+                    (!backward || (alike(n.gradient, n.input) && n.gradient.type == n.input.type));
+  return fits ? HS_OK : HS_BAD_SHAPES;
+}
+
+hs_status check(const hs_step& step) {
+  if (!step.arguments) return HS_MISSING_POINTER;
+  switch (step.operation) {
+    case HS_PACK:
+    case HS_CONVOLVE:
+      return check(*static_cast<const hs_conv*>(step.arguments), step.operation == HS_PACK);
+    case HS_WEIGHT_GRAD:
+      return check(*static_cast<const hs_weight_grad*>(step.arguments));
+    case HS_POOL:
+      return check(*static_cast<const hs_pool*>(step.arguments));
+    case HS_MAP:
+      return check(*static_cast<const hs_map*>(step.arguments));
+    case HS_NORM:
+    case HS_NORM_BACKWARD:
+      return check(*static_cast<const hs_norm*>(step.arguments), step.operation != HS_NORM);
+    default:
+      return HS_BAD_OPERATION;
+  }
+}
+
+}  // namespace
+
+int32_t hs_supports(int32_t isa) {
+  // Every CPU with AVX2 and FMA has F16C, which older compilers cannot ask about.
+  const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+  const bool avx512 = avx2 && __builtin_cpu_supports("avx512f") &&
+                      __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl") &&
+                      __builtin_cpu_supports("avx512dq");
+  switch (isa) {
+    case HS_AVX2:
+      return avx2;
+    case HS_AVX512:
+      return avx512;
+    case HS_AVX512_VNNI:
+      return avx512 && __builtin_cpu_supports("avx512vnni");
+    default:
+      return 0;
+  }
+}
+
+int64_t hs_packed_bytes(int32_t isa, const hs_conv* conv) {
+  const Backend* backend = backend_for(isa);
+  if (!backend) return HS_BAD_ISA;
+  if (const hs_status status = check_geometry(*conv)) return status;
+  return backend->packed_bytes(*conv);
+}
+
+int64_t hs_run(const hs_context* context, const hs_step* steps, int32_t count) {
+  const Backend* backend = backend_for(context->isa);
+  if (!backend) return HS_BAD_ISA;
+  const int threads = context->threads > 0 ? context->threads : 1;
+  int64_t needed = 0;
+  for (int i = 0; i < count; ++i) {
+    if (const hs_status status = check(steps[i])) return status;
+    const int64_t bytes = backend->workspace_bytes(steps[i], threads);
+    if (bytes > needed) needed = bytes;
+  }
+  if (needed > context->workspace_bytes) return needed;
+  for (int i = 0; i < count; ++i) {
+    backend->run(steps[i], threads, static_cast<char*>(context->workspace));
+  }
+  return HS_OK;
+}

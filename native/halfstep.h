@@ -1,0 +1,133 @@
+// The C interface of Halfstep's CPU kernels. Callers own all memory.
+#pragma once
+
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+#define HS_API __attribute__((visibility("default")))
+
+enum hs_isa { HS_AVX2, HS_AVX512, HS_AVX512_VNNI };
+enum hs_type { HS_FLOAT32, HS_FLOAT16 };
+enum hs_function { HS_LINEAR, HS_LEAKY, HS_RELU6, HS_LOGISTIC, HS_SWISH, HS_MISH };
+
+enum hs_algorithm {
+  HS_DIRECT,      // int16; any convolution
+  HS_WINOGRAD_2,  // int16; 3x3 with stride 1, in 2x2 tiles
+  HS_WINOGRAD_4,  // the same in 4x4 tiles
+  HS_NARROW,      // FP32; forward only, one group, no dilation; for very few input channels
+  HS_DEPTHWISE,   // FP32; one filter for each channel
+};
+
+enum hs_status {
+  HS_OK = 0,
+  HS_BAD_ISA = -1,
+  HS_BAD_OPERATION = -2,
+  HS_BAD_IMAGE = -3,
+  HS_BAD_WINDOW = -4,
+  HS_BAD_SHAPES = -5,
+  HS_BAD_ALGORITHM = -6,
+  HS_MISSING_POINTER = -7,
+};
+
+// A channels-last batch. `pitch` is the distance between pixels, in elements, so that an image
+// can be a range of another's channels.
+typedef struct {
+  void* data;
+  int32_t type, batch, height, width, channels, pitch;
+} hs_image;
+
+// Pairs are (vertical, horizontal). `padding` lies above and to the left.
+typedef struct {
+  int32_t kernel[2], stride[2], padding[2], dilation[2];
+} hs_window;
+
+typedef struct {
+  int32_t function;
+  float slope;
+} hs_activation;
+
+// output = after(activation(input * weights + bias) + residual)
+typedef struct {
+  hs_image input, output;
+  hs_window window;
+  int32_t groups, algorithm;
+  // If set, `input` is the gradient of the convolution's result and `output` that of its operand.
+  int32_t transposed;
+  const float* weights;  // [filters][rows][columns][channels / groups]
+  void* packed;          // what HS_PACK wrote, or null to pack `weights` on this call
+  const float* bias;     // or null
+  hs_activation activation;
+  hs_image residual;    // of the output's type; `data` may be null
+  hs_activation after;  // linear, or leaky if there is a residual
+} hs_conv;
+
+typedef struct {
+  hs_image input, gradient;
+  hs_window window;
+  int32_t groups, algorithm;
+  float* result;  // laid out as hs_conv.weights
+} hs_weight_grad;
+
+// The maximum or mean of the cells of each window that lie inside the image.
+typedef struct {
+  hs_image input, output;
+  hs_window window;
+  int32_t mean;
+} hs_pool;
+
+// output = activation(input + addend), each input pixel repeated `factor` times both ways.
+typedef struct {
+  hs_image input, output;
+  hs_image addend;  // of the input's type; `data` may be null
+  int32_t factor;
+  hs_activation activation;
+} hs_map;
+
+// Batch norm on the batch's own statistics, then an activation.
+typedef struct {
+  hs_image input;
+  hs_image output;    // forward: the result; backward: the gradient of `input`
+  hs_image gradient;  // backward: the gradient of the result
+  const float *weight, *bias;
+  float *mean, *variance;          // written forward, read backward; the variance is biased
+  float *weight_grad, *bias_grad;  // written backward
+  float eps;
+  hs_activation activation;
+} hs_norm;
+
+enum hs_operation {
+  HS_PACK,           // hs_conv: fills `packed`, hs_packed_bytes long and aligned to 64
+  HS_CONVOLVE,       // hs_conv
+  HS_WEIGHT_GRAD,    // hs_weight_grad
+  HS_POOL,           // hs_pool
+  HS_MAP,            // hs_map
+  HS_NORM,           // hs_norm
+  HS_NORM_BACKWARD,  // hs_norm
+};
+
+typedef struct {
+  int32_t operation;
+  const void* arguments;
+} hs_step;
+
+typedef struct {
+  int32_t isa, threads;
+  void* workspace;  // aligned to 64 bytes
+  int64_t workspace_bytes;
+} hs_context;
+
+HS_API int32_t hs_supports(int32_t isa);
+
+// A size, or a negative hs_status.
+HS_API int64_t hs_packed_bytes(int32_t isa, const hs_conv* conv);
+
+// Runs the steps in order and returns HS_OK. Otherwise runs none, and returns a negative
+// hs_status or, if the workspace is too small, the bytes that it needs.
+HS_API int64_t hs_run(const hs_context* context, const hs_step* steps, int32_t count);
+
+#ifdef __cplusplus
+}
+#endif

@@ -1,0 +1,120 @@
+// The vector primitives for AVX2, and the kernels built on them.
+#include <immintrin.h>
+#include <string.h>
+
+#include "../kernels/common.h"
+
+namespace {
+
+constexpr int kLanes = 8;
+constexpr int kTileRows = 6;  // 12 sums, 2 weight vectors, a broadcast and a product: 16 registers
+
+using Floats = float __attribute__((vector_size(32)));
+using Ints = int32_t __attribute__((vector_size(32)));
+
+// The first `count` lanes of a vector.
+struct Lanes {
+  explicit Lanes(int n) : count(min(n, kLanes)) {}
+  __m256i mask() const { return __m256i(Ints{0, 1, 2, 3, 4, 5, 6, 7} < count); }
+  __m128i pair_mask() const { return _mm256_castsi256_si128(Lanes(count / 2).mask()); }
+  int count;
+};
+
+HS_INLINE Floats broadcast(float x) { return _mm256_set1_ps(x); }
+HS_INLINE Ints broadcast(int32_t x) { return Ints(_mm256_set1_epi32(x)); }
+HS_INLINE Floats load(const float* p) { return _mm256_loadu_ps(p); }
+HS_INLINE Floats load(const Half* p) {
+  return _mm256_cvtph_ps(_mm_loadu_si128(reinterpret_cast<const __m128i*>(p)));
+}
+HS_INLINE void store(float* p, Floats x) { _mm256_storeu_ps(p, x); }
+
+HS_INLINE Floats load(const float* p, Lanes lanes) {
+  return HS_LIKELY(lanes.count == kLanes) ? load(p) : _mm256_maskload_ps(p, lanes.mask());
+}
+
+HS_INLINE Floats load(const Half* p, Lanes lanes) {
+  if (HS_LIKELY(lanes.count == kLanes)) return load(p);
+  __m128i bits = _mm_maskload_epi32(reinterpret_cast<const int*>(p), lanes.pair_mask());
+  if (lanes.count % 2) {
+    const __m128i last = _mm_cmpeq_epi16(_mm_setr_epi16(1, 2, 3, 4, 5, 6, 7, 8),
+                                         _mm_set1_epi16(lanes.count));
+    bits = _mm_blendv_epi8(bits, _mm_set1_epi16(p[lanes.count - 1].bits), last);
+  }
+  return _mm256_cvtph_ps(bits);
+}
+
+// Masked stores are microcoded on AMD, so a ragged end goes out in pieces.
+template <class T>
+HS_INLINE void store_first(T* p, const T* values, int count) {
+  int done = 0;
+  HS_UNROLL for (int piece = kLanes / 2; piece; piece /= 2) {
+    if (count & piece) memcpy(p + done, values + done, piece * sizeof(T)), done += piece;
+  }
+}
+
+HS_INLINE void store(float* p, Floats x, Lanes lanes) {
+  if (HS_LIKELY(lanes.count == kLanes)) return store(p, x);
+  float values[kLanes];
+  store(values, x);
+  store_first(p, values, lanes.count);
+}
+
+HS_INLINE void store(Half* p, Floats x, Lanes lanes) {
+  const __m128i bits = _mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT);
+  if (HS_LIKELY(lanes.count == kLanes)) return _mm_storeu_si128(reinterpret_cast<__m128i*>(p), bits);
+  Half values[kLanes];
+  _mm_storeu_si128(reinterpret_cast<__m128i*>(values), bits);
+  store_first(p, values, lanes.count);
+}
+
+// Both return `b` if either is NaN.
+HS_INLINE Floats max(Floats a, Floats b) { return _mm256_max_ps(a, b); }
+HS_INLINE Floats min(Floats a, Floats b) { return _mm256_min_ps(a, b); }
+
+HS_INLINE Floats sqrt(Floats x) { return _mm256_sqrt_ps(x); }
+HS_INLINE bool any(Ints condition) { return _mm256_movemask_ps(Floats(condition)); }
+HS_INLINE Ints round_to_int(Floats x) { return Ints(_mm256_cvtps_epi32(x)); }
+
+// int16 values in the order a0, a1, ..., b0, b1, ...
+HS_INLINE Ints concatenate_int16(Ints a, Ints b) {
+  return Ints(_mm256_permute4x64_epi64(_mm256_packs_epi32(__m256i(a), __m256i(b)), 0xd8));
+}
+
+// int16 values in the order a0, b0, a1, b1, ...
+HS_INLINE Ints interleave_int16(Ints a, Ints b) {
+  return Ints(_mm256_blend_epi16(__m256i(a), __m256i(b << 16), 0xaa));
+}
+
+// Assembly, because GCC spills sums that pass through the intrinsics' casts.
+HS_INLINE void add_pair_products(Ints& sum, Ints a, Ints b) {
+  Ints product;
+  asm("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0" : "+x"(sum), "=&x"(product) : "x"(a), "x"(b));
+}
+
+// Lane i of the result is the sum of v[i].
+HS_INLINE Floats sum_each(const Floats (&v)[kLanes]) {
+  const Floats low = _mm256_hadd_ps(_mm256_hadd_ps(v[0], v[1]), _mm256_hadd_ps(v[2], v[3]));
+  const Floats high = _mm256_hadd_ps(_mm256_hadd_ps(v[4], v[5]), _mm256_hadd_ps(v[6], v[7]));
+  return _mm256_permute2f128_ps(low, high, 0x20) + _mm256_permute2f128_ps(low, high, 0x31);
+}
+
+HS_INLINE void transpose(Floats (&v)[kLanes]) {
+  Floats t[kLanes];
+  HS_UNROLL for (int i = 0; i < kLanes; i += 4) {
+    const Floats a = _mm256_unpacklo_ps(v[i], v[i + 1]), b = _mm256_unpackhi_ps(v[i], v[i + 1]);
+    const Floats c = _mm256_unpacklo_ps(v[i + 2], v[i + 3]);
+    const Floats d = _mm256_unpackhi_ps(v[i + 2], v[i + 3]);
+    t[i] = _mm256_shuffle_ps(a, c, 0x44), t[i + 1] = _mm256_shuffle_ps(a, c, 0xee);
+    t[i + 2] = _mm256_shuffle_ps(b, d, 0x44), t[i + 3] = _mm256_shuffle_ps(b, d, 0xee);
+  }
+  HS_UNROLL for (int i = 0; i < 4; ++i) {
+    v[i] = _mm256_permute2f128_ps(t[i], t[i + 4], 0x20);
+    v[i + 4] = _mm256_permute2f128_ps(t[i], t[i + 4], 0x31);
+  }
+}
+
+}  // namespace
+
+#include "../kernels/dispatch.h"
+
+const Backend avx2_backend = {packed_bytes, workspace_bytes, run};

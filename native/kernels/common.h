@@ -1,0 +1,135 @@
+// What every kernel uses and no instruction set changes.
+//
+// The kernels are compiled once for each instruction set. They live in unnamed namespaces and use
+// no standard templates, so that the linker can never give an AVX-512 copy to an AVX2 caller.
+#pragma once
+
+#include <omp.h>
+
+#include "../backend.h"
+
+#define HS_INLINE inline __attribute__((always_inline))
+#define HS_LAMBDA __attribute__((always_inline))
+#define HS_LIKELY(condition) __builtin_expect(!!(condition), 1)
+#define HS_UNROLL _Pragma("GCC unroll 16")
+
+namespace {
+
+using Size = int64_t;
+
+constexpr int kCacheLine = 64;
+
+struct Half {
+  uint16_t bits;
+};
+
+template <int N>
+struct Constant {
+  static constexpr int value = N;
+};
+
+constexpr Size min(Size a, Size b) { return a < b ? a : b; }
+constexpr Size max(Size a, Size b) { return a < b ? b : a; }
+constexpr Size divide_up(Size a, Size b) { return (a + b - 1) / b; }
+constexpr Size round_up(Size a, Size b) { return divide_up(a, b) * b; }
+
+struct Range {
+  int begin, end;
+  int size() const { return end - begin; }
+};
+
+// Part `index` of `total` things cut into `parts` nearly equal parts.
+inline Range share(Size total, Size parts, Size index) {
+  return {int(total * index / parts), int(total * (index + 1) / parts)};
+}
+
+// The i in [0, count) for which 0 <= first + i * step < limit.
+inline Range inside(int first, int step, int count, int limit) {
+  const int begin = first < 0 ? min(count, (step - 1 - first) / step) : 0;
+  const int end = first < limit ? min(count, (limit - first + step - 1) / step) : 0;
+  return {begin, int(max(begin, end))};
+}
+
+inline int pixels(const hs_image& image) { return image.batch * image.height * image.width; }
+inline int taps(const hs_window& window) { return window.kernel[0] * window.kernel[1]; }
+inline int element_bytes(const hs_image& image) { return image.type == HS_FLOAT16 ? 2 : 4; }
+
+HS_INLINE Size pixel_index(const hs_image& image, int n, int y, int x) {
+  return (Size{n} * image.height + y) * image.width + x;
+}
+
+template <class T>
+HS_INLINE T* pixel_at(const hs_image& image, Size pixel) {
+  return static_cast<T*>(image.data) + pixel * image.pitch;
+}
+
+// The channels of one group of a grouped convolution.
+inline hs_image group_of(hs_image image, int groups, int group) {
+  image.channels /= groups;
+  if (image.data) {
+    image.data = static_cast<char*>(image.data) + Size{group} * image.channels * element_bytes(image);
+  }
+  return image;
+}
+
+// Calls `body` with a value of the image's element type.
+template <class Body>
+HS_INLINE void with_type(const hs_image& image, Body body) {
+  image.type == HS_FLOAT16 ? body(Half{}) : body(float{});
+}
+
+// Hands out parts of a workspace. Without one it only adds up their sizes.
+class Arena {
+ public:
+  explicit Arena(char* base = nullptr) : base_(base) {}
+  Size used() const { return used_; }
+
+  template <class T>
+  T* take(Size count) {
+    T* part = base_ ? reinterpret_cast<T*>(base_ + used_) : nullptr;
+    used_ += round_up(count * sizeof(T), kCacheLine);
+    return part;
+  }
+
+ private:
+  char* base_;
+  Size used_ = 0;
+};
+
+// A kernel is a class with `tasks()`, `Scratch scratch(Arena&)` and `run(task, scratch)`.
+template <class Kernel>
+Size scratch_bytes(const Kernel& kernel) {
+  Arena arena;
+  kernel.scratch(arena);
+  return arena.used();
+}
+
+// No task's result depends on the thread that takes it, so runs repeat bit for bit.
+template <class Kernel>
+void run_tasks(const Kernel& kernel, int threads, char* workspace) {
+  const Size bytes = scratch_bytes(kernel);
+  const int tasks = kernel.tasks();
+  int next = threads;
+#pragma omp parallel num_threads(threads) if (tasks > 1)
+  {
+    Arena arena(workspace + omp_get_thread_num() * bytes);
+    const auto scratch = kernel.scratch(arena);
+    // The first tasks go by thread number, so a thread meets again the data that it last wrote.
+    for (int task = omp_get_thread_num(); task < min(threads, tasks); task += omp_get_num_threads()) {
+      kernel.run(task, scratch);
+    }
+    for (int task; (task = __atomic_fetch_add(&next, 1, __ATOMIC_RELAXED)) < tasks;) {
+      kernel.run(task, scratch);
+    }
+  }
+}
+
+struct NoScratch {};
+
+// How many tasks to cut `items` into, given the least number of them that is worth a task.
+inline int task_count(Size items, Size least, int threads) {
+  const Size most = items / max(least, 1);
+  return most < threads ? max(most, 1) : min(most / threads, 4) * threads;
+}
+
+}  // namespace

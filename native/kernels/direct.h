@@ -1,0 +1,170 @@
+// Any convolution as one matrix product, and the gradient of its input.
+#pragma once
+
+#include "pack.h"
+#include "patches.h"
+#include "writer.h"
+
+namespace {
+
+constexpr int kPatchStride = kMaxDepth + 16;
+
+// Quantizes some rows of `patches` into the first rows of `matrix`.
+inline void quantize_patches(const Patches& patches, Range rows, Blocks blocks, float* values,
+                             const RowMatrices& matrix) {
+  for (int first = rows.begin; first < rows.end; first += kLanes) {
+    const Range some{first, int(min(rows.end, first + kLanes))};
+    for (int block = 0; block < blocks.count; ++block) {
+      patches.gather(some, blocks[block], values, kPatchStride);
+      quantize_rows<kPatchStride>(values, some.size(), blocks[block].size(),
+                                  patches.image.type == HS_FLOAT32,
+                                  matrix.rows_from(first - rows.begin, block));
+    }
+  }
+}
+
+struct DirectScratch {
+  DirectScratch(Arena& arena, int rows, Blocks blocks)
+      : values(arena.take<float>(kLanes * kPatchStride)),
+        matrix(arena, 1, rows, blocks),
+        products(arena.take<float>(Size{rows} * kPanel)) {}
+  float* values;
+  RowMatrices matrix;
+  float* products;
+};
+
+// Forward, and the transpose of a pointwise convolution.
+class DirectConv {
+ public:
+  DirectConv(const hs_conv& conv, int threads)
+      : conv_(conv),
+        weights_(conv),
+        grid_(conv.groups, pixels(conv.output), most_rows(), weights_.columns, threads) {}
+
+  int tasks() const { return grid_.tasks(); }
+  DirectScratch scratch(Arena& arena) const { return {arena, grid_.block_rows(), weights_.blocks}; }
+
+  void run(int index, const DirectScratch& scratch) const {
+    const TaskGrid::Task task = grid_[index];
+    const hs_conv conv = group_of(conv_, task.group);
+    const Patches patches{conv.input, conv.window, conv.output.height, conv.output.width};
+    quantize_patches(patches, task.rows, weights_.blocks, scratch.values, scratch.matrix);
+    for (int panel = task.panels.begin; panel < task.panels.end; ++panel) {
+      const int columns = weights_.columns_of(panel);
+      scratch.matrix.multiply_panel(0, {0, task.rows.size()}, weights_.at(task.group, panel, 0),
+                                    columns, scratch.products);
+      with_writers(conv, [&](auto writer_for) {
+        for (int lane = 0; lane < columns; lane += kLanes) {
+          const auto writer = writer_for(panel * kPanel + lane);
+          const float* product = scratch.products + lane;
+          for (int row = task.rows.begin; row < task.rows.end; ++row, product += kPanel) {
+            writer.prefetch(row + 16);
+            writer.write(row, load(product));
+          }
+        }
+      });
+    }
+  }
+
+ private:
+  int most_rows() const {
+    const Size budget = weights_.bytes(1) <= 320 << 10 ? 32 << 10 : 400 << 10;
+    const Size rows = budget / (2 * round_up(weights_.blocks.depth, 2 * kLanes) + 4 * kPanel);
+    return min(round_up(max(rows, 56), kTileRows), 16 * kTileRows);
+  }
+
+  hs_conv conv_;
+  PackedWeights weights_;
+  TaskGrid grid_;
+};
+
+// The transpose of any convolution: each gradient pixel times each tap, added where the tap read.
+// Unlike a convolution with reversed taps, it multiplies no zeros, whatever the stride or padding.
+class ScatterConv {
+ public:
+  struct Scratch {
+    DirectScratch direct;
+    float* sums;  // [row of the band][column][kPanel]
+  };
+
+  ScatterConv(const hs_conv& conv, int threads) : conv_(conv), weights_(conv) {
+    const hs_window& w = conv.window;
+    const int images = conv.groups * conv.output.batch;
+    const int lines = max(3, 256 / conv.input.width) * w.stride[0];
+    bands_ = divide_up(conv.output.height, lines);
+    ranges_ = images * bands_ < 2 * threads ? min(weights_.panels, threads) : 1;
+    band_height_ = divide_up(conv.output.height, bands_);
+    reach_ = (w.kernel[0] - 1) * w.dilation[0];
+  }
+
+  int tasks() const { return conv_.groups * conv_.output.batch * bands_ * ranges_; }
+
+  Scratch scratch(Arena& arena) const {
+    const int lines = min(conv_.input.height, divide_up(band_height_ + reach_, conv_.window.stride[0]));
+    return {{arena, lines * conv_.input.width, weights_.blocks},
+            arena.take<float>(Size{band_height_} * conv_.output.width * kPanel)};
+  }
+
+  void run(int task, const Scratch& scratch) const {
+    const Range panels = share(weights_.panels, ranges_, task % ranges_);
+    const Range band = share(conv_.output.height, bands_, task / ranges_ % bands_);
+    const int n = task / ranges_ / bands_ % conv_.output.batch;
+    const int group = task / ranges_ / bands_ / conv_.output.batch;
+    const hs_conv conv = group_of(conv_, group);
+    const hs_image &from = conv.input, &to = conv.output;
+    const hs_window& w = conv.window;
+
+    const Range lines = inside(reach_ - w.padding[0] - band.begin, w.stride[0], from.height,
+                               band.size() + reach_);
+    const int first = pixel_index(from, n, lines.begin, 0);
+    quantize_patches({from, kPointwise, from.height, from.width},
+                     {first, first + lines.size() * from.width}, weights_.blocks,
+                     scratch.direct.values, scratch.direct.matrix);
+
+    for (int panel = panels.begin; panel < panels.end; ++panel) {
+      clear(scratch.sums, Size{band.size()} * to.width * kPanel);
+      for (int tap = 0; tap < taps(w); ++tap) add_tap(group, panel, tap, band, lines.begin, scratch);
+      with_writers(conv, [&](auto writer_for) {
+        const Size corner = pixel_index(to, n, band.begin, 0);
+        for (int lane = 0; lane < weights_.columns_of(panel); lane += kLanes) {
+          const auto writer = writer_for(panel * kPanel + lane);
+          for (int i = 0; i < band.size() * to.width; ++i) {
+            writer.prefetch(corner + i + 16);
+            writer.write(corner + i, load(scratch.sums + i * kPanel + lane));
+          }
+        }
+      });
+    }
+  }
+
+ private:
+  void add_tap(int group, int panel, int tap, Range band, int first_line,
+               const Scratch& scratch) const {
+    const hs_window& w = conv_.window;
+    const int width = conv_.input.width, columns = weights_.columns_of(panel);
+    const int top = tap / w.kernel[1] * w.dilation[0] - w.padding[0] - band.begin;
+    const int left = tap % w.kernel[1] * w.dilation[1] - w.padding[1];
+    const Range ys = inside(top, w.stride[0], conv_.input.height, band.size());
+    const Range xs = inside(left, w.stride[1], width, conv_.output.width);
+    if (!ys.size() || !xs.size()) return;
+    scratch.direct.matrix.multiply_panel(
+        0, {(ys.begin - first_line) * width, (ys.end - first_line) * width},
+        weights_.at(group, panel, tap), columns, scratch.direct.products);
+    const int step = w.stride[1] * kPanel;
+    for (int y = ys.begin; y < ys.end; ++y) {
+      const float* product = scratch.direct.products + ((y - ys.begin) * width + xs.begin) * kPanel;
+      float* sum = scratch.sums + (Size{top + y * w.stride[0]} * conv_.output.width + left) * kPanel +
+                   xs.begin * step;
+      for (int x = xs.begin; x < xs.end; ++x, product += kPanel, sum += step) {
+        store(sum, load(sum) + load(product));
+        if (columns > kLanes) store(sum + kLanes, load(sum + kLanes) + load(product + kLanes));
+      }
+    }
+  }
+
+  hs_conv conv_;
+  PackedWeights weights_;
+  int bands_, ranges_, band_height_, reach_;
+};
+
+}  // namespace

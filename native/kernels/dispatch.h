@@ -1,0 +1,113 @@
+// From a step to the kernels that do it. Included after an instruction set's primitives.
+#pragma once
+
+#include "depthwise.h"
+#include "direct.h"
+#include "narrow.h"
+#include "norm.h"
+#include "partial_sums.h"
+#include "pixelwise.h"
+#include "weight_grad.h"
+#include "winograd.h"
+
+namespace {
+
+// Runs a step's kernels or, when only measuring, finds the workspace that they need.
+class Launcher {
+ public:
+  Launcher(int threads, char* workspace, bool measuring)
+      : threads_(threads), workspace_(workspace), arena_(workspace), measuring_(measuring) {}
+
+  Size bytes() const { return arena_.used() + scratch_; }
+
+  void launch(const hs_step& step) {
+    switch (step.operation) {
+      case HS_PACK:
+        return pack(*static_cast<const hs_conv*>(step.arguments));
+      case HS_CONVOLVE:
+        return convolve(*static_cast<const hs_conv*>(step.arguments));
+      case HS_WEIGHT_GRAD:
+        return weight_grad(*static_cast<const hs_weight_grad*>(step.arguments));
+      case HS_POOL:
+        return start(Pool(*static_cast<const hs_pool*>(step.arguments), threads_));
+      case HS_MAP:
+        return start(Map(*static_cast<const hs_map*>(step.arguments), threads_));
+      default:
+        const BatchNorm norm(*static_cast<const hs_norm*>(step.arguments), threads_);
+        char* buffers = arena_.take<char>(norm.workspace_bytes());
+        if (!measuring_) norm.run(step.operation == HS_NORM_BACKWARD, buffers);
+    }
+  }
+
+ private:
+  template <class Kernel>
+  void start(const Kernel& kernel) {
+    if (measuring_) {
+      scratch_ = max(scratch_, scratch_bytes(kernel) * threads_);
+    } else {
+      run_tasks(kernel, threads_, workspace_ + arena_.used());
+    }
+  }
+
+  void pack(const hs_conv& conv) { is_float(conv) ? start(PackFloat(conv)) : start(PackInt16(conv)); }
+
+  void convolve(hs_conv conv) {
+    if (!conv.packed) {
+      conv.packed = arena_.take<char>(packed_bytes(conv));
+      pack(conv);
+    }
+    switch (conv.algorithm) {
+      case HS_WINOGRAD_2:
+        return start(WinogradConv<Winograd2>(conv, threads_));
+      case HS_WINOGRAD_4:
+        return start(WinogradConv<Winograd4>(conv, threads_));
+      case HS_NARROW:
+        return start(NarrowConv(conv, threads_));
+      case HS_DEPTHWISE:
+        return start(DepthwiseConv(conv, threads_));
+      default:
+        if (conv.transposed && !is_pointwise(conv.window)) return start(ScatterConv(conv, threads_));
+        return start(DirectConv(conv, threads_));
+    }
+  }
+
+  void weight_grad(const hs_weight_grad& grad) {
+    switch (grad.algorithm) {
+      case HS_WINOGRAD_2:
+        return sum_in_parts<WeightGrad<WinogradSource<Winograd2>>>(grad);
+      case HS_WINOGRAD_4:
+        return sum_in_parts<WeightGrad<WinogradSource<Winograd4>>>(grad);
+      case HS_DEPTHWISE:
+        return sum_in_parts<DepthwiseWeightGrad>(grad);
+      default:
+        return sum_in_parts<WeightGrad<DirectSource>>(grad);
+    }
+  }
+
+  template <class Kernel>
+  void sum_in_parts(const hs_weight_grad& grad) {
+    const Kernel kernel(grad, threads_);
+    const Size size = Size{grad.gradient.channels} * taps(grad.window) * (grad.input.channels / grad.groups);
+    const PartialSums sums{grad.result, arena_.take<float>((kernel.parts() - 1) * size), size, kernel.parts()};
+    start(IntoParts<Kernel>{kernel, sums});
+    if (sums.parts > 1) start(sums);
+  }
+
+  int threads_;
+  char* workspace_;
+  Arena arena_;
+  bool measuring_;
+  Size scratch_ = 0;
+};
+
+Size workspace_bytes(const hs_step& step, int threads) {
+  Launcher launcher(threads, nullptr, true);
+  launcher.launch(step);
+  return launcher.bytes();
+}
+
+void run(const hs_step& step, int threads, char* workspace) {
+  Launcher(threads, workspace, false).launch(step);
+}
+
+}  // namespace

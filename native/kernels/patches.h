@@ -1,0 +1,90 @@
+// The input of a convolution seen as a matrix: a row for each output pixel, and along the row
+// the channels of each tap in turn.
+#pragma once
+
+#include "common.h"
+
+namespace {
+
+constexpr hs_window kPointwise = {{1, 1}, {1, 1}, {0, 0}, {1, 1}};
+
+inline bool is_pointwise(const hs_window& w) {
+  return taps(w) == 1 && w.stride[0] * w.stride[1] == 1 && w.padding[0] + w.padding[1] == 0;
+}
+
+// Copies `count` values, then zeros to the end of that vector.
+template <class T>
+HS_INLINE void widen(const T* source, int count, float* out) {
+  int k = 0;
+  for (; k + kLanes <= count; k += kLanes) store(out + k, load(source + k));
+  if (k < count) store(out + k, load(source + k, Lanes(count - k)));
+}
+
+HS_INLINE void clear(float* out, Size count) {
+  for (Size k = 0; k < count; k += kLanes) {
+    store(out + k, Floats{});
+    asm("");  // keeps this from becoming a call of memset, which is slow for a vector or two
+  }
+}
+
+struct Patches {
+  hs_image image;
+  hs_window window;
+  int height, width;  // of the output
+
+  // out[row][term] for some rows and terms, then zeros to the end of the last vector.
+  // A row of `out` needs one spare vector after those.
+  void gather(Range rows, Range terms, float* out, Size stride) const {
+    with_type(image, [&](auto element) {
+      using T = decltype(element);
+      if (!is_pointwise(window)) return gather_windows<T>(rows, terms, out, stride);
+      for (int row = rows.begin; row < rows.end; ++row, out += stride) {
+        widen(pixel_at<T>(image, row) + terms.begin, terms.size(), out);
+      }
+    });
+  }
+
+ private:
+  template <class T>
+  void gather_windows(Range rows, Range terms, float* out, Size stride) const {
+    const int channels = image.channels, across = window.kernel[1];
+    const int step = window.stride[1], gap = window.dilation[1];
+    // Without gaps, all the taps of a kernel row are one run of memory.
+    const bool dense = gap == 1 && image.pitch == channels;
+    const int first_tap = terms.begin / channels;
+    for (int row = rows.begin; row < rows.end;) {
+      const int x0 = row % width, y = row / width % height, n = row / width / height;
+      const int count = min(width - x0, rows.end - row);
+      const int left = x0 * step - window.padding[1];
+      int ky = first_tap / across, kx = first_tap % across, c = terms.begin % channels;
+      for (int k = 0; k < terms.size(); c = 0) {
+        const int span = dense ? across - kx : 1;
+        const int length = min(span * channels - c, terms.size() - k);
+        const int iy = y * window.stride[0] - window.padding[0] + ky * window.dilation[0];
+        const bool row_inside = iy >= 0 && iy < image.height;
+        int ix = left + kx * gap;
+        const T* source = pixel_at<T>(image, pixel_index(image, n, iy, ix)) + c;
+        float* target = out + k;
+        for (int i = 0; i < count; ++i, ix += step, source += step * image.pitch, target += stride) {
+          if (HS_LIKELY(row_inside && ix >= 0 && ix + span <= image.width)) {
+            widen(source, length, target);
+            continue;
+          }
+          clear(target, length);
+          const int begin = max(0, -ix * channels - c);
+          const int end = min(length, (image.width - ix) * channels - c);
+          if (row_inside && begin < end) widen(source + begin, end - begin, target + begin);
+        }
+        k += length;
+        if ((kx += span) == across) kx = 0, ++ky;
+      }
+      if (terms.size() % kLanes) {
+        for (int i = 0; i < count; ++i) store(out + i * stride + terms.size(), Floats{});
+      }
+      row += count;
+      out += count * stride;
+    }
+  }
+};
+
+}  // namespace

@@ -1,0 +1,240 @@
+// The gradient of the weights: gradientᵀ x input, summed over pixels or Winograd tiles.
+// The sum runs across the batch, so the scales do too: one for each channel and block of terms.
+#pragma once
+
+#include "patches.h"
+#include "product.h"
+#include "transforms.h"
+
+namespace {
+
+// A source says how both operands are read and how the products become weights.
+// `read_*` fill values[position][term][kWidth] for up to kWidth columns, and pad the last vector.
+class DirectSource {
+ public:
+  static constexpr int kPositions = 1, kTerms = 128, kWidth = 2 * kPanel, kStride = kWidth + 16;
+
+  explicit DirectSource(const hs_weight_grad& grad) : grad_(grad) {}
+  int terms() const { return pixels(grad_.gradient); }
+  int columns() const { return taps(grad_.window) * grad_.input.channels; }
+
+  void read_input(Range terms, Range columns, float* values) const {
+    const Patches patches{grad_.input, grad_.window, grad_.gradient.height, grad_.gradient.width};
+    patches.gather(terms, columns, values, kStride);
+  }
+  void read_gradient(Range terms, Range filters, float* values) const {
+    Patches{grad_.gradient, kPointwise, 1, 1}.gather(terms, filters, values, kStride);
+  }
+
+  HS_INLINE void write(const float* product, Size, int column, float* filter, bool add) const {
+    const Lanes lanes(columns() - column);
+    float* out = filter + column;
+    store(out, add ? load(product) + load(out, lanes) : load(product), lanes);
+  }
+
+ private:
+  hs_weight_grad grad_;
+};
+
+template <class Form>
+class WinogradSource {
+  static constexpr int kIn = Form::kIn, kOut = Form::kOut;
+
+ public:
+  static constexpr int kPositions = kIn * kIn, kTerms = 64, kWidth = kPanel, kStride = kWidth;
+
+  explicit WinogradSource(const hs_weight_grad& grad) : grad_(grad), tiling_(grad.gradient) {}
+  int terms() const { return tiling_.count; }
+  int columns() const { return grad_.input.channels; }
+
+  void read_input(Range tiles, Range channels, float* values) const {
+    read<kIn, Form::input>(grad_.input, grad_.window.padding, tiles, channels, values);
+  }
+  void read_gradient(Range tiles, Range filters, float* values) const {
+    read<kOut, Form::output_adjoint>(grad_.gradient, kPointwise.padding, tiles, filters, values);
+  }
+
+  HS_INLINE void write(const float* product, Size stride, int column, float* filter, bool add) const {
+    const Lanes lanes(columns() - column);
+    const Size channels = columns();
+    transform<kIn, 3, Form::filter_adjoint>(
+        [&](int y, int x) HS_LAMBDA { return load(product + (y * kIn + x) * stride); },
+        [&](int y, int x, Floats value) HS_LAMBDA {
+          float* out = filter + (y * 3 + x) * channels + column;
+          store(out, add ? value + load(out, lanes) : value, lanes);
+        });
+  }
+
+ private:
+  template <int Side, void Axis(const Floats*, Floats*)>
+  void read(const hs_image& image, const int32_t* padding, Range tiles, Range channels,
+            float* values) const {
+    with_type(image, [&](auto element) {
+      Corner at = tiling_[tiles.begin];
+      for (int tile = 0; tile < tiles.size(); ++tile, tiling_.advance(at)) {
+        transform_pixels<decltype(element), Side, kIn, Axis, kTerms * kStride + 16>(
+            image, {at.n, at.y - padding[0], at.x - padding[1]}, channels, values + tile * kStride);
+      }
+    });
+  }
+
+  hs_weight_grad grad_;
+  Tiling<kOut> tiling_;
+};
+
+// Tasks are groups x parts of the terms x ranges of filters. Each part has its own result.
+template <class Source>
+class WeightGrad {
+  static constexpr int kPositions = Source::kPositions, kTerms = Source::kTerms;
+  static constexpr int kPlane = kTerms * Source::kStride + 16;
+  static constexpr int kFilters = 4 * kTileRows;  // multiplied at a time
+
+ public:
+  struct Scratch {
+    float* values;
+    int32_t* gradient;  // [position][block][1 + pair][filter]: scales, then pairs
+    int32_t* input;     // [panel of kWidth columns][position][block] segments
+    float* products;    // [position][filter][kPanel]
+  };
+
+  WeightGrad(const hs_weight_grad& grad, int threads) : grad_(grad) {
+    const Source source = source_of(0);
+    terms_ = source.terms(), columns_ = source.columns();
+    filters_ = grad.gradient.channels / grad.groups;
+    // Splitting the filters makes every task read the input. Splitting the terms makes every
+    // task write a whole result.
+    const int wanted = divide_up(threads, grad.groups);
+    parts_ = max(1, min(wanted, Size{terms_} * kPositions / (4 * filters_)));
+    while (wanted % parts_) --parts_;
+    ranges_ = min(wanted / parts_, divide_up(filters_, kLanes));
+    parts_ = min(parts_, terms_);
+    filter_stride_ = round_up(divide_up(divide_up(filters_, kLanes), ranges_) * kLanes, 16) | 16;
+    // Every round of blocks passes over the whole result, so a large result wants long rounds.
+    const Size block_bytes = kPositions * kTerms * 2 * (filter_stride_ + Source::kWidth);
+    const Size result_bytes = filter_stride_ * filter_size() * 4;
+    const Size budget = max(256 << 10, min(result_bytes, 4 << 20));
+    round_ = min(max(1, budget / block_bytes), divide_up(divide_up(terms_, parts_), kTerms));
+  }
+
+  int parts() const { return parts_; }
+  int tasks() const { return parts_ * grad_.groups * ranges_; }
+
+  Scratch scratch(Arena& arena) const {
+    return {arena.take<float>(kPositions * kPlane),
+            arena.take<int32_t>(kPositions * round_ * gradient_words()),
+            arena.take<int32_t>(Source::kWidth / kPanel * kPositions * round_ * Segment::words(kTerms)),
+            arena.take<float>(kPositions * kProductStride)};
+  }
+
+  // Tasks are numbered by part first.
+  void run(int task, const Scratch& scratch, float* result) const {
+    const int group = task / parts_ / ranges_;
+    const Range vectors = share(divide_up(filters_, kLanes), ranges_, task / parts_ % ranges_);
+    const Range filters{vectors.begin * kLanes, int(min(filters_, vectors.end * kLanes))};
+    const Range all = share(terms_, parts_, task % parts_);
+    const Source source = source_of(group);
+    result += (Size{group} * filters_ + filters.begin) * filter_size();
+
+    const int rounds = divide_up(all.size(), round_ * kTerms);
+    for (int round = 0; round < rounds; ++round) {
+      const Range some = share(all.size(), rounds, round);
+      const Round terms{all.begin + some.begin, some.size(), int(divide_up(some.size(), kTerms))};
+      quantize_gradient(source, terms, filters, scratch);
+      for (int column = 0; column < columns_; column += Source::kWidth) {
+        const Range columns{column, int(min(columns_, column + Source::kWidth))};
+        quantize_input(source, terms, columns, scratch);
+        for (int panel = 0; panel * kPanel < columns.size(); ++panel) {
+          multiply_panel(source, terms, filters.size(), panel, column + panel * kPanel, scratch,
+                         result, round > 0);
+        }
+      }
+    }
+  }
+
+ private:
+  static constexpr int kProductStride = kFilters * kPanel + 16;
+
+  struct Round {
+    Range operator[](int block) const {
+      const Range part = share(count, blocks, block);
+      return {first + part.begin, first + part.end};
+    }
+    int first, count, blocks;
+  };
+
+  Source source_of(int group) const {
+    hs_weight_grad one = grad_;
+    one.input = group_of(one.input, one.groups, group);
+    one.gradient = group_of(one.gradient, one.groups, group);
+    return Source(one);
+  }
+  Size filter_size() const { return Size{taps(grad_.window)} * (grad_.input.channels / grad_.groups); }
+  Size gradient_words() const { return (1 + kTerms / 2) * filter_stride_; }
+  int32_t* gradient_at(const Scratch& scratch, int position, int block) const {
+    return scratch.gradient + (position * round_ + block) * gradient_words();
+  }
+  int32_t* input_at(const Scratch& scratch, int panel, int position, int block) const {
+    return scratch.input + ((panel * kPositions + position) * round_ + block) * Segment::words(kTerms);
+  }
+
+  void quantize_gradient(const Source& source, Round terms, Range filters, const Scratch& scratch) const {
+    for (int block = 0; block < terms.blocks; ++block) {
+      const Range some = terms[block];
+      for (int first = filters.begin; first < filters.end; first += Source::kWidth) {
+        const int count = min(Source::kWidth, filters.end - first);
+        source.read_gradient(some, {first, first + count}, scratch.values);
+        for (int position = 0; position < kPositions; ++position) {
+          for (int lane = 0; lane < count; lane += kLanes) {
+            int32_t* out = gradient_at(scratch, position, block) + first - filters.begin + lane;
+            quantize_columns(scratch.values + position * kPlane + lane, Source::kStride, some.size(),
+                             kEvenLimit, out + filter_stride_, filter_stride_,
+                             reinterpret_cast<float*>(out));
+          }
+        }
+      }
+    }
+  }
+
+  void quantize_input(const Source& source, Round terms, Range columns, const Scratch& scratch) const {
+    for (int block = 0; block < terms.blocks; ++block) {
+      const Range some = terms[block];
+      source.read_input(some, columns, scratch.values);
+      for (int position = 0; position < kPositions; ++position) {
+        for (int lane = 0; lane < columns.size(); lane += kLanes) {
+          const Segment segment{input_at(scratch, lane / kPanel, position, block)};
+          segment.quantize(lane % kPanel, scratch.values + position * kPlane + lane, Source::kStride,
+                           some.size(), kEvenLimit);
+        }
+      }
+    }
+  }
+
+  void multiply_panel(const Source& source, Round terms, int filters, int panel, int column,
+                      const Scratch& scratch, float* result, bool add) const {
+    const int columns = min(kPanel, columns_ - column), batches = divide_up(filters, kFilters);
+    for (int batch = 0; batch < batches; ++batch) {
+      const Range some = share(filters, batches, batch);
+      for (int block = 0; block < terms.blocks; ++block) {
+        const int depth = terms[block].size();
+        for (int position = 0; position < kPositions; ++position) {
+          const int32_t* gradient = gradient_at(scratch, position, block) + some.begin;
+          const Rows rows{gradient + filter_stride_, reinterpret_cast<const float*>(gradient), filter_stride_};
+          multiply<Layout::kByPair>(rows, some.size(), input_at(scratch, panel, position, block), depth,
+                                    columns, scratch.products + position * kProductStride, block > 0);
+        }
+      }
+      for (int row = 0; row < some.size(); ++row) {
+        for (int lane = 0; lane < columns; lane += kLanes) {
+          source.write(scratch.products + row * kPanel + lane, kProductStride, column + lane,
+                       result + (some.begin + row) * filter_size(), add);
+        }
+      }
+    }
+  }
+
+  hs_weight_grad grad_;
+  int terms_, columns_, filters_, parts_, ranges_, round_;
+  Size filter_stride_;
+};
+
+}  // namespace

@@ -1,0 +1,108 @@
+// 3x3 convolution with stride 1, and the gradient of its input.
+#pragma once
+
+#include "pack.h"
+#include "writer.h"
+
+namespace {
+
+template <class Form>
+class WinogradConv {
+  static constexpr int kIn = Form::kIn, kOut = Form::kOut, kPositions = kIn * kIn;
+  static constexpr int kValueStride = kMaxDepth + 16;
+
+ public:
+  struct Scratch {
+    float* values;
+    RowMatrices tiles;
+    float* products;  // [position][tile][kPanel]
+  };
+
+  WinogradConv(const hs_conv& conv, int threads)
+      : conv_(conv),
+        weights_(conv),
+        tiling_(conv.output),
+        grid_(conv.groups, tiling_.count, most_tiles(), weights_.columns, threads),
+        product_stride_(grid_.block_rows() * kPanel + 16) {}
+
+  int tasks() const { return grid_.tasks(); }
+
+  Scratch scratch(Arena& arena) const {
+    return {arena.take<float>(kPositions * kValueStride),
+            RowMatrices(arena, kPositions, grid_.block_rows(), weights_.blocks),
+            arena.take<float>(kPositions * product_stride_)};
+  }
+
+  void run(int index, const Scratch& scratch) const {
+    const TaskGrid::Task task = grid_[index];
+    const hs_conv conv = group_of(conv_, task.group);
+    with_type(conv.input, [&](auto element) { read<decltype(element)>(conv, task.rows, scratch); });
+    for (int panel = task.panels.begin; panel < task.panels.end; ++panel) {
+      for (int position = 0; position < kPositions; ++position) {
+        scratch.tiles.multiply_panel(position, {0, task.rows.size()},
+                                     weights_.at(task.group, panel, position),
+                                     weights_.columns_of(panel),
+                                     scratch.products + position * product_stride_);
+      }
+      with_writers(conv, [&](auto writer_for) {
+        for (int lane = 0; lane < weights_.columns_of(panel); lane += kLanes) {
+          write(writer_for(panel * kPanel + lane), task.rows, scratch.products + lane, lane == 0);
+        }
+      });
+    }
+  }
+
+ private:
+  // Small weights stay in the core's own cache, next to few tiles. Large ones stream past, and
+  // each pass over them should serve many tiles.
+  int most_tiles() const {
+    const Size tile_bytes = kPositions * (2 * round_up(weights_.blocks.depth, 2 * kLanes) + 4 * kPanel);
+    if (weights_.bytes(1) <= 320 << 10) return round_up(divide_up(160 << 10, tile_bytes), kTileRows);
+    return max(64, (640 << 10) / tile_bytes);
+  }
+
+  template <class T>
+  void read(const hs_conv& conv, Range tiles, const Scratch& scratch) const {
+    const int* padding = conv.window.padding;
+    const int top = conv.transposed ? 2 - padding[0] : padding[0];
+    const int left = conv.transposed ? 2 - padding[1] : padding[1];
+    Corner at = tiling_[tiles.begin];
+    for (int tile = 0; tile < tiles.size(); ++tile, tiling_.advance(at)) {
+      for (int block = 0; block < weights_.blocks.count; ++block) {
+        const Range channels = weights_.blocks[block];
+        transform_pixels<T, kIn, kIn, Form::input, kValueStride>(
+            conv.input, {at.n, at.y - top, at.x - left}, channels, scratch.values);
+        quantize_rows<kValueStride>(scratch.values, kPositions, channels.size(), sizeof(T) == 4,
+                                    scratch.tiles.positions_of(tile, block));
+      }
+    }
+  }
+
+  template <class Writer>
+  __attribute__((noinline)) void write(const Writer writer, Range tiles, const float* products,
+                                       bool first_visit) const {
+    const hs_image image = conv_.output;
+    const Size stride = product_stride_;
+    Corner at = tiling_[tiles.begin];
+    for (int tile = 0; tile < tiles.size(); ++tile, products += kPanel) {
+      const Size pixel = pixel_index(image, at.n, at.y, at.x);
+      const int rows = image.height - at.y, columns = image.width - at.x;
+      tiling_.advance(at);
+      const Size next = first_visit ? pixel_index(image, at.n, at.y, at.x) : pixel;
+      transform<kIn, kOut, Form::output>(
+          [&](int y, int x) HS_LAMBDA { return load(products + (y * kIn + x) * stride); },
+          [&](int y, int x, Floats value) HS_LAMBDA {
+            writer.prefetch(next + y * image.width + x);
+            if (HS_LIKELY(y < rows && x < columns)) writer.write(pixel + y * image.width + x, value);
+          });
+    }
+  }
+
+  hs_conv conv_;
+  PackedWeights weights_;
+  Tiling<kOut> tiling_;
+  TaskGrid grid_;
+  Size product_stride_;
+};
+
+}  // namespace

@@ -1,0 +1,69 @@
+// The last stage of every convolution: bias, activation, residual and the store.
+#pragma once
+
+#include "activation.h"
+
+namespace {
+
+// Writes one vector of channels, for any number of pixels.
+template <class T, class Function>
+class ChannelWriter {
+ public:
+  HS_INLINE ChannelWriter(const hs_conv& conv, Function function, int channel)
+      : lanes_(conv.output.channels - channel),
+        bias_(conv.bias ? load(conv.bias + channel, lanes_) : Floats{}),
+        function_(function),
+        after_{conv.after},
+        output_(static_cast<T*>(conv.output.data) + channel),
+        residual_(conv.residual.data ? static_cast<T*>(conv.residual.data) + channel : nullptr),
+        output_pitch_(conv.output.pitch),
+        residual_pitch_(conv.residual.pitch) {}
+
+  HS_INLINE void write(Size pixel, Floats sum) const {
+    Floats value = function_(sum + bias_);
+    if (residual_) {
+      value += load(residual_ + pixel * residual_pitch_, lanes_);
+      if (after_.function != HS_LINEAR) value = Leaky{after_.slope}(value);
+    }
+    store(output_ + pixel * output_pitch_, value, lanes_);
+  }
+
+  // A panel's stores are one cache line apiece, far apart: no hardware prefetcher follows them.
+  HS_INLINE void prefetch(Size pixel) const {
+    __builtin_prefetch(output_ + pixel * output_pitch_);
+    if (residual_) __builtin_prefetch(residual_ + pixel * residual_pitch_);
+  }
+
+ private:
+  Lanes lanes_;
+  Floats bias_;
+  Function function_;
+  hs_activation after_;
+  T* output_;
+  const T* residual_;
+  Size output_pitch_, residual_pitch_;
+};
+
+// Calls `body` with a function from a first channel to its ChannelWriter.
+template <class Body>
+HS_INLINE void with_writers(const hs_conv& conv, Body body) {
+  with_type(conv.output, [&](auto element) {
+    with_activation(conv.activation, [&](auto function) {
+      body([&](int channel) HS_LAMBDA {
+        return ChannelWriter<decltype(element), decltype(function)>(conv, function, channel);
+      });
+    });
+  });
+}
+
+// One group of a grouped convolution, as a convolution of its own.
+inline hs_conv group_of(hs_conv conv, int group) {
+  conv.input = group_of(conv.input, conv.groups, group);
+  conv.output = group_of(conv.output, conv.groups, group);
+  conv.residual = group_of(conv.residual, conv.groups, group);
+  if (conv.bias) conv.bias += group * conv.output.channels;
+  conv.groups = 1;
+  return conv;
+}
+
+}  // namespace

@@ -1,0 +1,52 @@
+"""Builds the CPU kernels: a plain shared library, linked against neither Python nor PyTorch."""
+
+import platform
+from concurrent.futures import ThreadPoolExecutor
+from glob import glob
+from pathlib import Path
+
+from setuptools import Extension, setup
+from setuptools.command.build_ext import build_ext
+
+FLAGS = [
+    *("-std=c++17", "-O2", "-g0", "-fopenmp", "-fvisibility=hidden", "-ffp-contract=fast"),
+    *("-fno-exceptions", "-fno-math-errno", "-fno-strict-aliasing"),
+]
+AVX2 = ["-mavx2", "-mfma", "-mf16c"]
+AVX512 = [*AVX2, "-mavx512f", "-mavx512bw", "-mavx512vl", "-mavx512dq"]
+# Only these files use the instructions; the library picks among them at run time.
+SOURCES = {
+    "native/isa/avx2.cpp": AVX2,
+    "native/isa/avx512.cpp": AVX512,
+    "native/isa/avx512_vnni.cpp": [*AVX512, "-mavx512vnni"],
+    "native/halfstep.cpp": [],
+}
+
+
+class BuildLibrary(build_ext):
+    def get_ext_filename(self, fullname: str) -> str:
+        return str(Path(*fullname.split(".")).with_suffix(".so"))
+
+    def build_extension(self, ext: Extension) -> None:
+        def compile_one(source: str) -> str:
+            flags = FLAGS + SOURCES[source]
+            return self.compiler.compile([source], self.build_temp, extra_postargs=flags)[0]
+
+        with ThreadPoolExecutor() as pool:
+            objects = list(pool.map(compile_one, ext.sources))
+        self.compiler.link_shared_object(
+            objects, self.get_ext_fullpath(ext.name), extra_postargs=["-fopenmp"], target_lang="c++"
+        )
+
+
+# Optional: without a compiler the package still installs, and says that it runs on PyTorch alone.
+library = Extension(
+    "halfstep.kernels.cpu.libhalfstep",
+    list(SOURCES),
+    depends=glob("native/**/*.h", recursive=True),
+    optional=True,
+)
+setup(
+    ext_modules=[library] if platform.machine().lower() in ("x86_64", "amd64") else [],
+    cmdclass={"build_ext": BuildLibrary},
+)

@@ -1,0 +1,17 @@
+"""The native CPU kernels: block-scaled int16 products on FP16 or FP32 tensors."""
+
+from halfstep.kernels.cpu.algorithms import kernel_name, slower_than_fp32
+from halfstep.kernels.cpu.conv import conv2d, conv2d_input_grad, conv2d_weight_grad
+from halfstep.kernels.cpu.library import Status, status
+from halfstep.kernels.cpu.self_check import unsupported
+
+__all__ = [
+    "Status",
+    "conv2d",
+    "conv2d_input_grad",
+    "conv2d_weight_grad",
+    "kernel_name",
+    "slower_than_fp32",
+    "status",
+    "unsupported",
+]

@@ -1,0 +1,128 @@
+"""`native/halfstep.h` as ctypes declarations."""
+
+from ctypes import Structure, c_float, c_int32, c_int64, c_void_p
+from enum import IntEnum
+
+import torch
+from torch import Tensor
+
+from halfstep.kernels.geometry import Geometry
+
+ISAS = ("avx2", "avx512", "avx512-vnni")
+TYPES = {torch.float32: 0, torch.float16: 1}
+FUNCTIONS = {"linear": 0, "leaky": 1, "relu6": 2, "logistic": 3, "swish": 4, "mish": 5}
+FAULTS = ("instruction set", "operation", "image", "window", "shape", "algorithm", "pointer")
+
+
+class Algorithm(IntEnum):
+    DIRECT = 0
+    WINOGRAD_2 = 1
+    WINOGRAD_4 = 2
+    NARROW = 3
+    DEPTHWISE = 4
+
+
+class Operation(IntEnum):
+    PACK = 0
+    CONVOLVE = 1
+    WEIGHT_GRAD = 2
+    POOL = 3
+    MAP = 4
+    NORM = 5
+    NORM_BACKWARD = 6
+
+
+def _fields(kind: type, names: str) -> list[tuple[str, type]]:
+    return [(name, kind) for name in names.split()]
+
+
+class Image(Structure):
+    _fields_ = (("data", c_void_p), *_fields(c_int32, "type batch height width channels pitch"))
+
+
+class Window(Structure):
+    _fields_ = _fields(c_int32 * 2, "kernel stride padding dilation")
+
+
+class Activation(Structure):
+    _fields_ = (("function", c_int32), ("slope", c_float))
+
+
+class Conv(Structure):
+    _fields_ = (
+        *_fields(Image, "input output"),
+        ("window", Window),
+        *_fields(c_int32, "groups algorithm transposed"),
+        *_fields(c_void_p, "weights packed bias"),
+        ("activation", Activation),
+        ("residual", Image),
+        ("after", Activation),
+    )
+
+
+class WeightGrad(Structure):
+    _fields_ = (
+        *_fields(Image, "input gradient"),
+        ("window", Window),
+        *_fields(c_int32, "groups algorithm"),
+        ("result", c_void_p),
+    )
+
+
+class Pool(Structure):
+    _fields_ = (*_fields(Image, "input output"), ("window", Window), ("mean", c_int32))
+
+
+class Map(Structure):
+    _fields_ = (
+        *_fields(Image, "input output addend"),
+        ("factor", c_int32),
+        ("activation", Activation),
+    )
+
+
+class Norm(Structure):
+    _fields_ = (
+        *_fields(Image, "input output gradient"),
+        *_fields(c_void_p, "weight bias mean variance weight_grad bias_grad"),
+        ("eps", c_float),
+        ("activation", Activation),
+    )
+
+
+class Step(Structure):
+    _fields_ = (("operation", c_int32), ("arguments", c_void_p))
+
+
+class Context(Structure):
+    _fields_ = (
+        *_fields(c_int32, "isa threads"),
+        ("workspace", c_void_p),
+        ("workspace_bytes", c_int64),
+    )
+
+
+def image(tensor: Tensor, pitch: int | None = None) -> Image:
+    """A channels-last NCHW tensor; with `pitch`, some channels of one. The caller keeps it alive."""
+    batch, channels, height, width = tensor.shape
+    return Image(
+        tensor.data_ptr(), TYPES[tensor.dtype], batch, height, width, channels, pitch or channels
+    )
+
+
+def window(geometry: Geometry) -> Window:
+    return Window(geometry.kernel, geometry.stride, geometry.padding, geometry.dilation)
+
+
+def activation(function: str, slope: float = 0.0) -> Activation | None:
+    """None for a function that the library lacks."""
+    if function == "relu":
+        function, slope = "leaky", 0.0
+    return Activation(FUNCTIONS[function], slope) if function in FUNCTIONS else None
+
+
+def dense(tensor: Tensor) -> Tensor:
+    """`tensor` in a layout and a type that `image` takes."""
+    if tensor.dtype not in TYPES:
+        tensor = tensor.float()
+    return tensor.contiguous(memory_format=torch.channels_last)

@@ -1,0 +1,87 @@
+"""Which algorithm a convolution gets, and whether it beats FP32.
+
+Both are rules of the shapes alone, fitted to `benchmarks.layers`. Timing them on the spot would
+let a busy machine change a plan, and with it the result of a seeded run.
+"""
+
+from functools import lru_cache
+from math import ceil, prod
+
+from halfstep.kernels.cpu.abi import Algorithm
+from halfstep.kernels.geometry import Geometry
+
+InputShape = tuple[int, ...]
+"""(batch, channels, height, width)"""
+
+_NAMES = {
+    Algorithm.DIRECT: "int16 direct",
+    Algorithm.WINOGRAD_2: "int16 Winograd 2x2",
+    Algorithm.WINOGRAD_4: "int16 Winograd 4x4",
+    Algorithm.NARROW: "native fp32 narrow",
+    Algorithm.DEPTHWISE: "native fp32 depthwise",
+}
+
+# What one transformed weight costs, in products: to fetch it from memory, and to make it first.
+_FETCH_COST = 24
+_PACK_COST = 70
+
+
+def _is_depthwise(g: Geometry) -> bool:
+    return g.groups == g.channels == g.filters > 1
+
+
+def _by_cost(g: Geometry, shape: InputShape, weight_cost: int) -> Algorithm:
+    """The cheapest integer algorithm, in products for each pair of channel and filter."""
+    if (g.kernel, g.stride, g.dilation) != ((3, 3), (1, 1), (1, 1)):
+        return Algorithm.DIRECT
+    height, width = g.output_size(*shape[2:])
+    costs = {
+        algorithm: positions * (shape[0] * ceil(height / side) * ceil(width / side) + weight_cost)
+        for algorithm, side, positions in (
+            (Algorithm.DIRECT, 1, 9),
+            (Algorithm.WINOGRAD_2, 2, 16),
+            (Algorithm.WINOGRAD_4, 4, 36),
+        )
+    }
+    return min(costs, key=costs.__getitem__)
+
+
+@lru_cache(maxsize=4096)
+def forward(g: Geometry, shape: InputShape, packed: bool = False) -> Algorithm:
+    """`packed`: the weights were prepared once, for many calls."""
+    if _is_depthwise(g):
+        return Algorithm.DEPTHWISE
+    if g.channels <= 4 and g.groups == 1 and g.dilation == (1, 1):
+        return Algorithm.NARROW
+    return _by_cost(g, shape, _FETCH_COST if packed else _PACK_COST)
+
+
+@lru_cache(maxsize=4096)
+def input_grad(g: Geometry, shape: InputShape) -> Algorithm:
+    return Algorithm.DEPTHWISE if _is_depthwise(g) else _by_cost(g, shape, _PACK_COST)
+
+
+@lru_cache(maxsize=4096)
+def weight_grad(g: Geometry, shape: InputShape) -> Algorithm:
+    if _is_depthwise(g):
+        return Algorithm.DEPTHWISE
+    # A transform works on whole vectors of channels, which a few channels would leave empty.
+    return Algorithm.DIRECT if g.channels // g.groups < 8 else _by_cost(g, shape, 8)
+
+
+def kernel_name(g: Geometry, shape: InputShape, packed: bool = False) -> str:
+    """What the forward product runs on."""
+    return _NAMES[forward(g, tuple(shape), packed)]
+
+
+def slower_than_fp32(g: Geometry, input_shape: InputShape, training: bool) -> str | None:
+    """Why PyTorch's FP32 kernel would beat a call of `conv2d`, or None."""
+    channels, filters = g.channels // g.groups, g.filters // g.groups
+    if g.groups > 1 and not _is_depthwise(g) and min(channels, filters) < 16:
+        return "its groups are too narrow to fill a vector"
+    pixels = input_shape[0] * prod(g.output_size(*input_shape[2:]))
+    if pixels < 128:
+        return "so few pixels do not repay scaling the weights"
+    if pixels * channels * g.filters * prod(g.kernel) < 100_000:
+        return "it is too small to repay a native call"
+    return None

@@ -1,0 +1,121 @@
+"""Loading the native library, choosing its instruction set and running steps on it."""
+
+import ctypes
+import platform
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from ctypes import POINTER, Structure, c_int32, c_int64
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+# Loaded first, so that the library binds to PyTorch's OpenMP runtime and shares its threads.
+import torch
+
+from halfstep.kernels.cpu import abi
+
+_PATH = Path(__file__).with_name("libhalfstep.so")
+_thread = threading.local()
+_forced: list[str] = []
+
+
+@dataclass(frozen=True)
+class Status:
+    isa: str | None
+    """The instruction set in use. None: the kernels cannot run."""
+    reason: str
+
+
+@cache
+def _library() -> ctypes.CDLL:
+    library = ctypes.CDLL(str(_PATH))
+    library.hs_run.argtypes = (POINTER(abi.Context), POINTER(abi.Step), c_int32)
+    library.hs_packed_bytes.argtypes = (c_int32, POINTER(abi.Conv))
+    library.hs_run.restype = library.hs_packed_bytes.restype = c_int64
+    return library
+
+
+def supported_isas() -> list[str]:
+    """Those that this CPU can run, the fastest last."""
+    try:
+        return [name for code, name in enumerate(abi.ISAS) if _library().hs_supports(code)]
+    except OSError:
+        return []
+
+
+@cache
+def _best() -> Status:
+    if platform.machine().lower() not in ("x86_64", "amd64"):
+        return Status(None, f"the int16 kernels need an x86-64 CPU, not {platform.machine()}")
+    if not _PATH.exists():
+        return Status(
+            None, "the native library was not built; install g++, then reinstall Halfstep"
+        )
+    try:
+        _library()
+    except OSError as error:
+        return Status(None, f"the native library does not load ({error}); reinstall Halfstep")
+    isas = supported_isas()
+    if not isas:
+        return Status(None, "the int16 kernels need AVX2, which this CPU lacks")
+    # A user who holds PyTorch to AVX2 means us as well.
+    isa = "avx2" if torch.backends.cpu.get_cpu_capability() == "AVX2" else isas[-1]
+    return Status(isa, f"native int16 kernels for {isa}")
+
+
+def status() -> Status:
+    return Status(_forced[-1], f"held to {_forced[-1]}") if _forced else _best()
+
+
+@contextmanager
+def using_isa(isa: str) -> Iterator[None]:
+    """Holds the whole process to one instruction set, to test or to time it."""
+    _forced.append(isa)
+    try:
+        yield
+    finally:
+        _forced.pop()
+
+
+def _checked(result: int) -> int:
+    if result < 0:
+        raise RuntimeError(f"the native library refused a call: bad {abi.FAULTS[-1 - result]}")
+    return result
+
+
+def _code(isa: str | None) -> int:
+    isa = isa or status().isa
+    if isa is None:
+        raise RuntimeError(status().reason)
+    return abi.ISAS.index(isa)
+
+
+def packed_bytes(conv: abi.Conv, isa: str | None = None) -> int:
+    return _checked(_library().hs_packed_bytes(_code(isa), conv))
+
+
+class Steps:
+    """Calls that run one after another without returning to Python."""
+
+    def __init__(
+        self, calls: Sequence[tuple[abi.Operation, Structure]], isa: str | None = None
+    ) -> None:
+        self._calls = calls  # owns the memory that `_steps` points to
+        self._steps = (abi.Step * len(calls))(
+            *((operation, ctypes.addressof(arguments)) for operation, arguments in calls)
+        )
+        self._isa = _code(isa)
+
+    def __call__(self) -> None:
+        # Each calling thread keeps one workspace: fresh memory would cost a page fault a page.
+        context = getattr(_thread, "context", None) or abi.Context()
+        context.isa, context.threads = self._isa, torch.get_num_threads()
+        while needed := _checked(_library().hs_run(context, self._steps, len(self._steps))):
+            _thread.workspace = torch.empty(needed, dtype=torch.uint8, device="cpu")
+            context.workspace, context.workspace_bytes = _thread.workspace.data_ptr(), needed
+            _thread.context = context
+
+
+def run(operation: abi.Operation, arguments: Structure) -> None:
+    Steps([(operation, arguments)])()

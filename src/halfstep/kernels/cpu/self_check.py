@@ -1,0 +1,67 @@
+"""Compares the kernels with PyTorch on the user's own CPU before their first use."""
+
+from functools import cache
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import _disable_current_modes
+
+from halfstep.errors import warn
+from halfstep.kernels.cpu import conv
+from halfstep.kernels.cpu.library import status
+from halfstep.kernels.geometry import Geometry
+
+_TOLERANCE = 3e-3
+
+# Between them, every algorithm, with ragged edges and channels.
+_CASES = (
+    (Geometry(19, 37, (3, 3), padding=(1, 1)), 23),
+    (Geometry(19, 21, (3, 3), padding=(1, 1)), 6),
+    (Geometry(19, 21, (3, 3), (2, 2), (1, 1)), 9),
+    (Geometry(3, 21, (3, 3), padding=(1, 1)), 9),
+    (Geometry(19, 19, (3, 3), (2, 2), (1, 1), groups=19), 9),
+)
+
+
+def unsupported(geometry: Geometry) -> str | None:
+    """Why the kernels cannot run this convolution here, or None."""
+    if min(geometry.channels, geometry.filters) < 1:
+        return "it has no channels"
+    now = status()
+    return now.reason if now.isa is None else _mismatch(now.isa)
+
+
+@cache
+def _mismatch(isa: str) -> str | None:
+    # The first use may come in the middle of someone's forward pass or trace.
+    with _disable_current_modes(), torch.autocast("cpu", enabled=False), torch.no_grad():
+        error = torch.stack([e for case in _CASES for e in _errors(*case)]).max().item()
+    if error <= _TOLERANCE:
+        return None
+    reason = f"the {isa} kernels differ from PyTorch's by {error:.1e} on this machine"
+    warn(f"{reason}, so FP32 runs instead. Please report this with the output of halfstep doctor.")
+    return reason
+
+
+def _errors(g: Geometry, side: int) -> list[Tensor]:
+    generator = torch.Generator().manual_seed(0)
+
+    def draw(*shape: int) -> Tensor:
+        return torch.randn(shape, generator=generator, device="cpu", dtype=torch.float32)
+
+    x = draw(2, g.channels, side, side).half()
+    weight = draw(g.filters, g.channels // g.groups, *g.kernel)
+    grad = draw(2, g.filters, *g.output_size(side, side)).half()
+    window = (g.stride, g.padding, g.dilation, False, (0, 0), g.groups)
+    expected = (
+        torch.ops.aten.convolution(x.float(), weight, None, *window),
+        *torch.ops.aten.convolution_backward(
+            grad.float(), x.float(), weight, None, *window, (True, True, False)
+        )[:2],
+    )
+    found = (
+        conv.conv2d(x, weight, None, g, torch.float16),
+        conv.conv2d_input_grad(grad, weight, g, (side, side), torch.float16),
+        conv.conv2d_weight_grad(x, grad, g),
+    )
+    return [(a - b).norm() / b.norm() for a, b in zip(found, expected, strict=True)]
