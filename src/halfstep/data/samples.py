@@ -1,7 +1,7 @@
 """What every data set is read into."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -9,6 +9,9 @@ from numpy.typing import NDArray
 
 Image = NDArray[np.uint8]
 """(height, width, 3) RGB or (height, width, 1) grey."""
+
+Size = tuple[int, int]
+"""Height and width, in pixels."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,11 +31,24 @@ class Annotated:
     areas: NDArray[np.float32] | None = None
     """COCO's mask areas in pixels, which sort objects into small, medium and large."""
 
+    def keeping(self, kept: NDArray[np.bool_]) -> "Annotated":
+        """The same image with only some of its objects."""
+        return replace(
+            self,
+            boxes=self.boxes[kept],
+            classes=self.classes[kept],
+            difficult=self.difficult[kept],
+            crowd=self.crowd[kept],
+            areas=None if self.areas is None else self.areas[kept],
+        )
+
 
 @dataclass(frozen=True, eq=False)
 class DetectionSet:
     names: tuple[str, ...]
     samples: Sequence[Annotated]
+    split: str = ""
+    """What its source calls this part."""
 
     def __len__(self) -> int:
         return len(self.samples)
@@ -44,9 +60,34 @@ class ClassificationSet:
     images: Sequence[Path] | NDArray[np.uint8]
     """Files, or (samples, height, width, channels) pixels."""
     labels: NDArray[np.int64]
+    split: str = ""
+    """What its source calls this part."""
 
     def __len__(self) -> int:
         return len(self.labels)
 
 
 DataSet = DetectionSet | ClassificationSet
+
+
+@dataclass(frozen=True)
+class Splits:
+    """The parts of a data set, each read only when it is asked for."""
+
+    readers: Mapping[str, Callable[[], DataSet]]
+    training: str | None
+    held_out: str | None
+    """What a model trained on `training` is scored on."""
+    named: str | None = None
+    """The part whose own file the user gave, which is then the one to score."""
+
+    @classmethod
+    def by_convention(cls, readers: Mapping[str, Callable[[], DataSet]]) -> "Splits":
+        """Trains on `train`, and holds out a validation part or else `test`."""
+        training = next((name for name in TRAINING if name in readers), None)
+        held_out = next((name for name in (*VALIDATION, "test") if name in readers), None)
+        return cls(readers, training, held_out)
+
+
+TRAINING = ("train", "training")
+VALIDATION = ("val", "valid", "validation")

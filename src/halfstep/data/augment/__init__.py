@@ -1,0 +1,1 @@
+"""Darknet's random changes to training images."""

@@ -1,0 +1,68 @@
+"""Classification sets with a folder of images for each class."""
+
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from halfstep.data.images import entries_of, images_in
+from halfstep.data.names import in_sorted_order, names_file_in, read_names
+from halfstep.data.samples import TRAINING, VALIDATION, ClassificationSet, Splits
+from halfstep.data.text import counted, some_of
+from halfstep.errors import HalfstepError, warn
+
+_SPLITS = {name: name for name in (*TRAINING, *VALIDATION, "test")} | {"testing": "test"}
+
+
+def class_folder_splits(root: Path) -> Splits | None:
+    """None if the folder is not laid out this way."""
+    inside = {folder.name.lower(): folder for folder in _folders_in(root)}
+    parts = {_SPLITS[name]: folder for name, folder in inside.items() if name in _SPLITS}
+    parts = parts or {"train": root}
+    # A flat `test` folder, as competitions hand out, has no labels to score on.
+    classes = {split: found for split, folder in parts.items() if (found := _classes_in(folder))}
+    every_class = {name for found in classes.values() for name in found}
+    # A lone `images` folder belongs to a detection set that lacks its description.
+    if {name.lower() for name in every_class} <= {"images", "jpegimages"}:
+        return None
+    names = _names(root, every_class)
+    return Splits.by_convention(
+        {split: partial(_read, parts[split], found, names) for split, found in classes.items()}
+    )
+
+
+def _folders_in(folder: Path) -> list[Path]:
+    return [path for path in entries_of(folder) if path.is_dir()]
+
+
+def _classes_in(folder: Path) -> dict[str, list[Path]]:
+    found = {inner.name: images_in(inner, recursive=True) for inner in _folders_in(folder)}
+    return {name: images for name, images in found.items() if images}
+
+
+def _names(root: Path, found: set[str]) -> tuple[str, ...]:
+    file = names_file_in(root)
+    if file is None:
+        return in_sorted_order(found)
+    names = read_names(file)
+    if unknown := sorted(found - set(names)):
+        raise HalfstepError(
+            f"{file}: it lacks {some_of(unknown)}, which have folders of images. "
+            "Add them, or remove the file to take the folders in sorted order."
+        )
+    return names
+
+
+def _read(
+    folder: Path, classes: dict[str, list[Path]], names: tuple[str, ...]
+) -> ClassificationSet:
+    if loose := [path.name for path in images_in(folder)]:
+        warn(
+            f"{folder}: left out {counted(len(loose), 'image')} outside the class folders "
+            f"({some_of(loose, 3)})."
+        )
+    images = [image for name in names for image in classes.get(name, ())]
+    counts = [len(classes.get(name, ())) for name in names]
+    return ClassificationSet(
+        names, images, np.repeat(np.arange(len(names), dtype=np.int64), counts)
+    )

@@ -1,0 +1,211 @@
+"""Darknet's `.data` files, and the detection and classification sets that they describe."""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from halfstep.data.labels import read_labelled
+from halfstep.data.locate import Locator, as_path, read_image_list, surroundings
+from halfstep.data.names import numbered, read_names
+from halfstep.data.samples import Annotated, ClassificationSet, DetectionSet, Splits
+from halfstep.data.text import lines_of, shortened, some_of, unquoted, whole_number_in
+from halfstep.errors import HalfstepError, place, warn
+from halfstep.files import StrPath
+
+_LISTS = ("train", "valid", "val", "test")
+_KEYS = (
+    *_LISTS,
+    *("classes", "names", "labels", "difficult", "top", "eval", "map"),
+    *("backup", "results", "saveweights", "savelast"),
+)
+
+
+@dataclass(frozen=True)
+class DataFile:
+    """The `key = value` lines of a `.data` file."""
+
+    path: Path
+    values: Mapping[str, str]
+    lines: Mapping[str, int]
+
+    @classmethod
+    def read(cls, path: StrPath) -> "DataFile":
+        values: dict[str, str] = {}
+        lines: dict[str, int] = {}
+        for number, line in lines_of(path):
+            if line.startswith(("#", ";")):
+                continue
+            key, equals, value = line.partition("=")
+            key, value = key.strip().lower(), unquoted(value.partition(" ;")[0].strip())
+            if not equals or not key:
+                raise HalfstepError(
+                    f"{place(path, number)}: expected `key = value` as in a Darknet .data file, "
+                    f"found {shortened(line)!r}. Correct the line, or start it with #."
+                )
+            if value and values.setdefault(key, value) != value:
+                raise HalfstepError(
+                    f"{place(path, number)}: duplicate key: `{key}` is {value!r} here and "
+                    f"{values[key]!r} on line {lines[key]}. Delete one; Darknet uses the first."
+                )
+            if value:
+                lines.setdefault(key, number)
+        for key in values:
+            if key not in _KEYS:
+                warn(f"{place(path, lines[key])}: ignored the unknown key `{key}`.")
+        return cls(Path(path), values, lines)
+
+    def __contains__(self, key: str) -> bool:
+        return key in self.values
+
+    def where(self, key: str) -> str:
+        return place(self.path, self.lines.get(key))
+
+    def text(self, key: str, default: str) -> str:
+        return self.values.get(key, default)
+
+    def integer(self, key: str, default: int) -> int:
+        if key not in self:
+            return default
+        return whole_number_in(self.values[key].partition("#")[0], self.where(key), f"`{key}`")
+
+    def file(self, key: str) -> Path:
+        """The file that `key` names, which must exist."""
+        if key not in self:
+            raise HalfstepError(f"{self.path}: it has no `{key}`. Add a line `{key} = FILE`.")
+        found = self._find(key)
+        if found is None:
+            raise HalfstepError(f"{self._not_found(key)}. Correct the path.")
+        return found
+
+    def folder(self, key: str, default: str) -> Path:
+        """A folder to write into: under the working directory, unless only the file's has it."""
+        written = as_path(self.text(key, default))
+        beside = self.path.parent / written
+        return beside if os.path.isdir(beside) and not os.path.isdir(written) else written
+
+    def names(self) -> tuple[str, ...] | None:
+        """The class names, if the file points at any."""
+        key = "names" if "names" in self else "labels"
+        return read_names(self.file(key)) if key in self else None
+
+    def images(self, key: str) -> list[Path]:
+        """The images of the list that `key` names."""
+        listing = self.file(key)
+        folders = [Path(), self.path.parent, *surroundings(listing), *surroundings(self.path)]
+        if not os.path.exists(as_path(self.values[key])):
+            # The list is not where Darknet would look, so this is not the project's directory.
+            folders.append(folders.pop(0))
+        return read_image_list(listing, folders)
+
+    def splits(self, names: Sequence[str] | None) -> Splits:
+        """`names` stand in where the file has none."""
+        lists = [key for key in _LISTS if key in self]
+        if not lists:
+            raise HalfstepError(
+                f"{self.path}: it lists no images. Add `train = FILE` and `valid = FILE`."
+            )
+        if "labels" in self:
+            return Splits.by_convention({key: partial(self._classified, key) for key in lists})
+        own = self._class_names(names)
+        return Splits.by_convention({key: partial(self._annotated, key, own) for key in lists})
+
+    @property
+    def _locator(self) -> Locator:
+        return Locator([Path(), *surroundings(self.path)])
+
+    def _find(self, key: str) -> Path | None:
+        written = as_path(self.values[key])
+        found, beside = self._locator.find(written), self.path.parent / written
+        if found and os.path.exists(beside) and not found.samefile(beside):
+            warn(
+                f"{self.where(key)}: both the working directory and {self.path.parent} have a "
+                f"{written}. Using the working directory's, as Darknet does."
+            )
+        return found
+
+    def _not_found(self, key: str) -> str:
+        written = self.values[key]
+        searched = self._locator.searched(as_path(written))
+        return f"{self.where(key)}: cannot find the `{key}` file {written}{searched}"
+
+    def _class_names(self, fallback: Sequence[str] | None) -> tuple[str, ...]:
+        count = self.integer("classes", len(fallback or ()))
+        file = self._find("names") if "names" in self else None
+        if file is not None:
+            names = read_names(file)
+            if "classes" in self and count != len(names):
+                warn(
+                    f"{self.where('classes')}: `classes` is {count}, but {file} has {len(names)} "
+                    "names. Going by the names."
+                )
+            return names
+        lack = self._not_found("names") if "names" in self else f"{self.path}: it has no `names`"
+        if not 0 < count <= 1_000_000:
+            raise HalfstepError(f"{lack}. Point `names` at a file with one class on each line.")
+        if "names" in self:  # Darknet trains without that file too.
+            warn(f"{lack}. Going by the classes' numbers.")
+        return numbered(count)
+
+    def _annotated(self, key: str, names: tuple[str, ...]) -> DetectionSet:
+        samples = read_labelled(self.images(key), len(names), self.file(key))
+        if key in ("valid", "val") and "difficult" in self:
+            extras = read_labelled(self.images("difficult"), len(names), self.file("difficult"))
+            if len(extras) != len(samples):
+                raise HalfstepError(
+                    f"{self.where('difficult')}: `difficult` lists {len(extras)} images and "
+                    f"`{key}` {len(samples)}. They are paired line by line: make them equally long."
+                )
+            samples = list(map(_with_difficult, samples, extras))
+        return DetectionSet(names, samples)
+
+    def _classified(self, key: str) -> ClassificationSet:
+        labels = read_names(self.file("labels"))
+        names = self.names() or labels
+        # ImageNet's files in Darknet list 21,842 classes, of which `classes` takes the first.
+        count = self.integer("classes", len(labels))
+        if not 0 < count <= min(len(labels), len(names)):
+            raise HalfstepError(
+                f"{self.where('classes')}: {count} classes need as many labels and names, but "
+                f"there are {len(labels)} and {len(names)}. Make the three agree."
+            )
+        images, listing = self.images(key), self.file(key)
+        found = [_class_in_path(image, labels[:count], listing) for image in images]
+        return ClassificationSet(names[:count], images, np.array(found, np.int64))
+
+
+def _with_difficult(sample: Annotated, extra: Annotated) -> Annotated:
+    return replace(
+        sample,
+        boxes=np.concatenate([sample.boxes, extra.boxes]),
+        classes=np.concatenate([sample.classes, extra.classes]),
+        difficult=np.concatenate([sample.difficult, np.ones_like(extra.difficult)]),
+        crowd=np.concatenate([sample.crowd, extra.crowd]),
+    )
+
+
+def _class_in_path(image: Path, labels: tuple[str, ...], listing: Path) -> int:
+    """The label that occurs in the path.
+
+    Darknet searches the whole path, so a folder `cats_vs_dogs` confuses it. Here the part nearest
+    the file decides, and `c10` wins over the `c1` inside it.
+    """
+    parts = (image.stem, *reversed(image.absolute().parts[:-1]))
+    # A label may hold separators itself, as "/cat/" does to keep "bobcat" out.
+    for part in (*parts, image.absolute().as_posix()):
+        found = [label for label in labels if label in part]
+        found = [one for one in found if not any(one != other and one in other for other in found)]
+        if len(found) == 1:
+            return labels.index(found[0])
+        if found:
+            raise HalfstepError(
+                f"{listing}: the path {image} contains several labels: {some_of(found)}. "
+                "Rename the image so that it has only its own."
+            )
+    raise HalfstepError(
+        f"{listing}: the path {image} contains none of the labels ({some_of(labels)}). "
+        "Put its class's label in its name, or in its folder's."
+    )

@@ -1,0 +1,149 @@
+"""Image files, as upright 8-bit RGB or grey arrays."""
+
+import os
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import cast
+
+import cv2
+import numpy as np
+from numpy.typing import NDArray
+
+from halfstep.data.samples import Image
+from halfstep.errors import HalfstepError
+from halfstep.files import StrPath, read_bytes, write_atomically
+
+SUFFIXES = (
+    *(".jpg", ".jpeg", ".png", ".bmp", ".ppm", ".pgm", ".pnm"),
+    *(".tif", ".tiff", ".webp", ".jfif", ".jpe", ".jp2", ".avif"),
+)
+
+
+def is_image(path: StrPath) -> bool:
+    return os.fspath(path).lower().endswith(SUFFIXES)
+
+
+def is_clutter(name: str) -> bool:
+    """Whether a folder's entry was left by a tool: hidden files, and macOS's archive twins."""
+    return name.startswith(".") or name == "__MACOSX"
+
+
+def images_in(folder: StrPath, recursive: bool = False) -> list[Path]:
+    """A folder's images, in sorted order."""
+    return list(_walk(Path(folder), recursive, visited=set()))
+
+
+def _walk(folder: Path, recursive: bool, visited: set[Path]) -> Iterator[Path]:
+    if folder.resolve() in visited:  # A link back to a folder above.
+        return
+    for entry in entries_of(folder):
+        if not entry.is_dir():
+            if is_image(entry):
+                yield entry
+        elif recursive:
+            yield from _walk(entry, recursive, visited | {folder.resolve()})
+
+
+def entries_of(folder: Path) -> list[Path]:
+    """What a user would say is in a folder, in sorted order."""
+    try:
+        return [folder / name for name in sorted(os.listdir(folder)) if not is_clutter(name)]
+    except OSError as error:
+        raise HalfstepError(
+            f"{folder}: cannot list it ({error.strerror}). Check the path."
+        ) from None
+
+
+def read_image(path: StrPath, channels: int = 3) -> Image:
+    """Obeys EXIF rotation, drops alpha and keeps the top 8 of 16 bits, as Darknet does."""
+    _check_channels(channels)
+    # OpenCV is given bytes because it cannot open every Unicode path on Windows.
+    encoded = np.frombuffer(read_bytes(path), np.uint8)
+    try:
+        image = cv2.imdecode(encoded, cv2.IMREAD_COLOR if channels == 3 else cv2.IMREAD_GRAYSCALE)
+    except cv2.error:
+        image = None
+    if image is None:
+        found = "damaged, cut off or not an image" if encoded.size else "empty"
+        raise HalfstepError(f"{path}: the file is {found}. Replace it with a JPEG or PNG.")
+    return from_opencv(image, channels)
+
+
+def write_image(path: StrPath, image: Image) -> None:
+    """The suffix picks the format."""
+    suffix = Path(path).suffix.lower()
+    try:
+        written, encoded = cv2.imencode(".jpg" if suffix == ".jfif" else suffix, to_opencv(image))
+    except cv2.error:
+        written = False
+    if not written:
+        raise HalfstepError(f"{path}: cannot write this image as {suffix!r}. Use .jpg or .png.")
+    write_atomically(path, encoded.tobytes())
+
+
+def with_channels(image: Image, channels: int) -> Image:
+    """Grey, RGB or RGBA pixels as grey or RGB."""
+    _check_channels(channels)
+    image = as_image(image)
+    found = image.shape[2]
+    if found == channels:
+        return image
+    if found not in (1, 3, 4):
+        raise HalfstepError(f"An image has {found} channels. Pass grey, RGB or RGBA pixels.")
+    if found == 1:
+        return as_image(cv2.cvtColor(image, cv2.COLOR_GRAY2RGB))
+    if channels == 1:
+        return as_image(cv2.cvtColor(image, cv2.COLOR_RGB2GRAY))
+    return as_image(cv2.cvtColor(image, cv2.COLOR_RGBA2RGB))
+
+
+def as_image(pixels: cv2.typing.MatLike) -> Image:
+    """Restores the channel axis, which OpenCV drops from grey results."""
+    return cast(Image, pixels[..., None] if pixels.ndim == 2 else pixels)
+
+
+def from_opencv(pixels: cv2.typing.MatLike, channels: int) -> Image:
+    if pixels.ndim == 3:
+        pixels = cv2.cvtColor(pixels, cv2.COLOR_BGR2RGB)
+    return with_channels(as_image(pixels), channels)
+
+
+def to_opencv(image: Image) -> cv2.typing.MatLike:
+    image = as_image(image)
+    return image if image.shape[2] == 1 else cv2.cvtColor(image, cv2.COLOR_RGB2BGR)
+
+
+def to_unit_range(pixels: NDArray[np.uint8], out: NDArray[np.float32]) -> None:
+    """Writes pixels / 255. Two vectorised steps take half the time of one that mixes types."""
+    out[...] = pixels
+    out /= np.float32(255)
+
+
+def _check_channels(channels: int) -> None:
+    if channels not in (1, 3):
+        raise HalfstepError(
+            f"The model takes {channels} channels, but images are read as grey or RGB. "
+            "Set its channels to 1 or 3."
+        )
+
+
+_threads_lock = threading.Lock()
+_threads_to_restore: list[int] = []
+
+
+@contextmanager
+def single_threaded_opencv() -> Iterator[None]:
+    """Keeps OpenCV's thread pool, which spins between calls, off the cores that PyTorch uses.
+
+    The setting is the whole process's, so the last of overlapping users to leave restores it.
+    """
+    with _threads_lock:
+        _threads_to_restore.append(cv2.getNumThreads())
+        cv2.setNumThreads(1)
+    try:
+        yield
+    finally:
+        with _threads_lock:
+            cv2.setNumThreads(_threads_to_restore.pop())

@@ -1,0 +1,245 @@
+"""Training batches. Each is a pure function of the seed and its number, so a run resumes exactly."""
+
+import os
+import time
+from collections import deque
+from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from itertools import chain, islice
+from random import Random
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from halfstep.data.augment.classifier import ClassifierAugmenter, leaves_images_alone, smoothed
+from halfstep.data.augment.detector import DetectorAugmenter
+from halfstep.data.cache import DEFAULT_BUDGET, ImageCache
+from halfstep.data.fitting import fit_batch
+from halfstep.data.images import single_threaded_opencv, to_unit_range, with_channels
+from halfstep.data.samples import ClassificationSet, DataSet, DetectionSet, Image, Size
+from halfstep.data.sampling import indices_at, iterations_for, size_at
+from halfstep.errors import HalfstepError, warn
+from halfstep.recipe import Augmentation, Preprocessing
+
+__all__ = ["Batch", "Loader", "iterations_for"]
+
+_MOST_WORKERS = 8
+
+
+@dataclass(frozen=True)
+class Batch:
+    images: Tensor
+    """(batch, channels, height, width) in [0, 1], channels-last."""
+    targets: Tensor
+    """(batch, boxes, 5) rows of x, y, w, h and class, zero-padded; or (batch, classes)."""
+    sources: tuple[str, ...]
+    """What each image was made from, for messages."""
+    unreadable: tuple[str, ...] = ()
+    """What is wrong with each image that another had to stand in for."""
+
+
+@dataclass
+class _Slot:
+    """One image of a batch in the making."""
+
+    index: int
+    random: Random
+    sources: list[str] = field(default_factory=list)
+    unreadable: list[str] = field(default_factory=list)
+
+
+class Loader:
+    """Augments a data set into batches for inputs of `shape`: channels, height and width.
+
+    `iterations` is the length of the whole run. `workers` threads make batches ahead of time:
+    by default one for each core that PyTorch leaves free. They change no result.
+    """
+
+    def __init__(
+        self,
+        dataset: DataSet,
+        shape: tuple[int, int, int],
+        batch: int,
+        *,
+        augmentation: Augmentation,
+        preprocessing: Preprocessing,
+        seed: int,
+        iterations: int,
+        workers: int | None = None,
+        pin_memory: bool = False,
+        cache_bytes: int = DEFAULT_BUDGET,
+    ) -> None:
+        self._dataset = dataset
+        self._shape = shape
+        self._batch = batch
+        self._augmentation = augmentation
+        self._preprocessing = preprocessing
+        self._seed = seed
+        self._iterations = iterations
+        self._gpu = torch.cuda.current_device() if pin_memory else None
+        self._cache = ImageCache(shape[0], cache_bytes)
+        self._gathers = (
+            isinstance(dataset, ClassificationSet)
+            and isinstance(dataset.images, np.ndarray)
+            and leaves_images_alone(augmentation)
+        )
+        self._workers = self._default_workers() if workers is None else workers
+        self._reported: set[str] = set()
+        self.waited = 0.0
+        """Seconds that streams have kept their reader waiting."""
+
+    def batch(self, iteration: int) -> Batch:
+        """The batch of an iteration, counted from 0."""
+        return self._reporting(self._make(iteration))
+
+    @contextmanager
+    def stream(self, start: int, stop: int) -> Iterator[Iterator[Batch]]:
+        """The batches from `start` up to `stop`. Leaving the block ends the workers."""
+        pool = ThreadPoolExecutor(max(self._workers, 1), "halfstep-loader", self._start_worker)
+        with single_threaded_opencv():
+            try:
+                iterations = iter(range(start, stop))
+                made = (
+                    self._ahead(pool, iterations) if self._workers else map(self._make, iterations)
+                )
+                yield self._timed(made)
+            finally:
+                pool.shutdown(cancel_futures=True)
+
+    def _default_workers(self) -> int:
+        if self._gathers:
+            return 0  # The batch takes less time than handing it over from a thread.
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+        busy = torch.get_num_threads() if self._gpu is None else 1
+        return min(max((cores or 1) - busy, 1), _MOST_WORKERS)
+
+    def _start_worker(self) -> None:
+        # A new thread would pin its memory through GPU 0, and leave a context there.
+        if self._gpu is not None:
+            torch.cuda.set_device(self._gpu)
+
+    def _ahead(self, pool: ThreadPoolExecutor, iterations: Iterator[int]) -> Iterator[Batch]:
+        pending: deque[Future[Batch]] = deque()
+        while True:
+            for iteration in islice(iterations, self._workers + 1 - len(pending)):
+                pending.append(pool.submit(self._make, iteration))
+            if not pending:
+                return
+            yield pending.popleft().result()
+
+    def _timed(self, batches: Iterator[Batch]) -> Iterator[Batch]:
+        asked = time.perf_counter()
+        for batch in batches:
+            self.waited += time.perf_counter() - asked
+            yield self._reporting(batch)
+            asked = time.perf_counter()
+
+    def _reporting(self, batch: Batch) -> Batch:
+        for problem in batch.unreadable:
+            if problem not in self._reported:
+                self._reported.add(problem)
+                warn(f"{problem} Training skips it.")
+        return batch
+
+    def _make(self, iteration: int) -> Batch:
+        dataset = self._dataset
+        indices = indices_at(iteration, self._batch, len(dataset), self._seed)
+        if self._gathers and isinstance(dataset, ClassificationSet):
+            return self._gather(dataset, indices)
+        # Each image has a generator of its own, so none depends on how the others were made.
+        slots = [
+            _Slot(index, Random(f"image {self._seed} {iteration} {position}"))
+            for position, index in enumerate(indices.tolist())
+        ]
+        size = self._shape[1:]
+        if isinstance(dataset, DetectionSet):
+            size = size_at(iteration, self._iterations, size, self._augmentation, self._seed)
+            images = self._allocate(size)
+            targets = self._fill_for_detector(dataset, slots, images.numpy())
+        else:
+            images = self._allocate(size)
+            targets = self._fill_for_classifier(dataset, slots, images.numpy())
+        return Batch(
+            images.permute(0, 3, 1, 2),
+            self._pinned(torch.from_numpy(targets)),
+            sources=tuple(" + ".join(slot.sources) for slot in slots),
+            unreadable=tuple(chain.from_iterable(slot.unreadable for slot in slots)),
+        )
+
+    def _gather(self, dataset: ClassificationSet, indices: NDArray[np.int64]) -> Batch:
+        images = fit_batch(np.asarray(dataset.images)[indices], self._shape, self._preprocessing)
+        targets = np.zeros((len(indices), len(dataset.names)), np.float32)
+        targets[np.arange(len(indices)), dataset.labels[indices]] = 1
+        targets = smoothed(targets, self._augmentation.label_smoothing)
+        sources = tuple(f"image {index}" for index in indices.tolist())
+        return Batch(self._pinned(images), self._pinned(torch.from_numpy(targets)), sources)
+
+    def _fill_for_detector(
+        self, dataset: DetectionSet, slots: list[_Slot], images: NDArray[np.float32]
+    ) -> NDArray[np.float32]:
+        size, letterbox = (images.shape[1], images.shape[2]), self._preprocessing.fit == "letterbox"
+        found = []
+        for slot, out in zip(slots, images, strict=True):
+            augmenter = DetectorAugmenter(size, self._augmentation, letterbox, slot.random)
+            pixels, rows = augmenter.draw(
+                (image, dataset.samples[index]) for image, index in self._draws(slot)
+            )
+            to_unit_range(pixels, out)
+            found.append(rows)
+        targets = np.zeros((len(slots), max(1, *map(len, found)), 5), np.float32)
+        for target, rows in zip(targets, found, strict=True):
+            target[: len(rows)] = rows
+        return targets
+
+    def _fill_for_classifier(
+        self, dataset: ClassificationSet, slots: list[_Slot], images: NDArray[np.float32]
+    ) -> NDArray[np.float32]:
+        size, settings = self._shape[1:], self._augmentation
+        targets = np.zeros((len(slots), len(dataset.names)), np.float32)
+        for slot, out, target in zip(slots, images, targets, strict=True):
+            samples = ((image, int(dataset.labels[index])) for image, index in self._draws(slot))
+            augmenter = ClassifierAugmenter(size, settings, self._preprocessing, slot.random)
+            augmenter.draw(samples, out, target)
+        return smoothed(targets, settings.label_smoothing)
+
+    def _draws(self, slot: _Slot) -> Iterator[tuple[Image, int]]:
+        """The slot's own sample, then random ones for as long as a mixture wants more."""
+        yield self._readable_from(slot.index, slot)
+        while True:
+            yield self._readable_from(slot.random.randrange(len(self._dataset)), slot)
+
+    def _readable_from(self, start: int, slot: _Slot) -> tuple[Image, int]:
+        """That sample, or the next whose image can be read."""
+        for index in chain(range(start, len(self._dataset)), range(start)):
+            try:
+                image, source = self._read(index)
+            except HalfstepError as error:
+                slot.unreadable.append(str(error))
+            else:
+                slot.sources.append(source)
+                return image, index
+        raise HalfstepError(f"No training image can be read. {slot.unreadable[0]}")
+
+    def _read(self, index: int) -> tuple[Image, str]:
+        dataset = self._dataset
+        if isinstance(dataset, DetectionSet):
+            path = dataset.samples[index].path
+        elif isinstance(dataset.images, np.ndarray):
+            return with_channels(dataset.images[index], self._shape[0]), f"image {index}"
+        else:
+            path = dataset.images[index]
+        return self._cache.get(path), str(path)
+
+    def _allocate(self, size: Size) -> Tensor:
+        shape = (self._batch, *size, self._shape[0])
+        if self._gpu is not None:
+            return torch.empty(shape, dtype=torch.float32, device="cpu", pin_memory=True)
+        # NumPy asks for huge pages. First touching PyTorch's small ones costs more than loading.
+        return torch.from_numpy(np.empty(shape, np.float32))
+
+    def _pinned(self, tensor: Tensor) -> Tensor:
+        return tensor if self._gpu is None else tensor.pin_memory()

@@ -1,0 +1,149 @@
+"""Opening a data set of any format."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from halfstep.data.class_folders import class_folder_splits
+from halfstep.data.coco import coco_file_in, coco_splits
+from halfstep.data.darknet_data import DataFile
+from halfstep.data.idx import idx_splits, is_idx
+from halfstep.data.images import entries_of, is_image
+from halfstep.data.mnist import fetch_mnist
+from halfstep.data.names import renumbered
+from halfstep.data.samples import TRAINING, VALIDATION, DataSet, DetectionSet, Splits
+from halfstep.data.text import counted, some_of
+from halfstep.data.voc import is_voc, voc_splits
+from halfstep.data.yolo_yaml import yaml_splits
+from halfstep.errors import HalfstepError, warn
+from halfstep.files import StrPath
+
+_KINDS = (
+    "Give a Darknet .data, a YOLO data.yaml, a COCO JSON, a VOC folder, a folder of class "
+    "folders, a folder of IDX files, or `mnist`."
+)
+_DESCRIPTIONS = (".data", ".dataset", ".yaml", ".yml")
+
+
+def open_dataset(
+    source: StrPath, split: str | None = None, names: Sequence[str] | None = None
+) -> DataSet:
+    """One part of a data set, its classes numbered as in `names` if those are given.
+
+    Without `split` it is the part to score on. "train" is always the part that training uses,
+    and "test" is the held-out part where none has that name.
+    """
+    splits = _splits_of(source, names)
+    return _read(splits, _choose(splits, split, source), names, source)
+
+
+def open_for_training(
+    source: StrPath, names: Sequence[str] | None = None
+) -> tuple[DataSet, DataSet]:
+    """The part to train on and the part to score on, with the same classes."""
+    splits = _splits_of(source, names)
+    training = _read(splits, splits.training or _choose(splits, "train", source), names, source)
+    if splits.held_out is None:
+        _warn_of_training_images(source)
+        return training, training
+    held_out = _read(splits, splits.held_out, training.names, source)
+    if shared := _files_of(training) & _files_of(held_out):
+        warn(
+            f"{source}: `{held_out.split}` shares {counted(len(shared), 'image')} of its "
+            f"{len(held_out)} with `{training.split}`, so scores on it will be too high."
+        )
+    return training, held_out
+
+
+def _read(splits: Splits, split: str, names: Sequence[str] | None, source: StrPath) -> DataSet:
+    dataset = replace(splits.readers[split](), split=split)
+    return renumbered(dataset, names, source) if names else dataset
+
+
+def _choose(splits: Splits, asked: str | None, source: StrPath) -> str:
+    if asked == "train" and splits.named is None and splits.training:
+        return splits.training
+    for name in VALIDATION if asked in VALIDATION else TRAINING if asked in TRAINING else ():
+        if name in splits.readers and asked not in splits.readers:
+            return name
+    if asked is not None and asked in splits.readers:
+        return asked
+    if asked is None and splits.named:
+        return splits.named
+    if asked == "train" and splits.training:
+        return splits.training
+    if asked in (None, "test", *VALIDATION):
+        if splits.held_out and asked not in VALIDATION:
+            return splits.held_out
+        if splits.training and not splits.held_out:
+            if splits.training not in VALIDATION:
+                _warn_of_training_images(source)
+            return splits.training
+    raise HalfstepError(
+        f"{source}: it has no `{asked or 'test'}` split, only {some_of(list(splits.readers), 10)}. "
+        "Add that split, or choose one of these."
+    )
+
+
+def _warn_of_training_images(source: StrPath) -> None:
+    warn(
+        f"{source}: it has no held-out split, so scoring uses the training images. "
+        "Expect a lower score on new ones."
+    )
+
+
+def _files_of(dataset: DataSet) -> set[str]:
+    if isinstance(dataset, DetectionSet):
+        return {os.path.abspath(sample.path) for sample in dataset.samples}
+    if isinstance(dataset.images, np.ndarray):
+        return set()
+    return set(map(os.path.abspath, dataset.images))
+
+
+def _splits_of(source: StrPath, names: Sequence[str] | None) -> Splits:
+    path = Path(source)
+    if os.path.isdir(path):
+        return _splits_in(path, names)
+    if not os.path.exists(path):
+        if os.fspath(source).lower() == "mnist":
+            return idx_splits(fetch_mnist())
+        raise HalfstepError(f"{source}: no such file or folder. {_KINDS}")
+    suffix = path.suffix.lower()
+    if suffix == ".json":
+        return coco_splits(path)
+    if suffix in (".yaml", ".yml"):
+        return yaml_splits(path)
+    if is_image(path) or suffix in (".xml", ".gz", ".zip", ".cfg", ".names", ".weights"):
+        raise HalfstepError(f"{source}: this file does not describe a data set. {_KINDS}")
+    return DataFile.read(path).splits(names)
+
+
+def _splits_in(folder: Path, names: Sequence[str] | None) -> Splits:
+    if is_idx(folder):
+        return idx_splits(folder)
+    if is_voc(folder):
+        return voc_splits(folder)
+    entries = entries_of(folder)
+    described = [
+        path for path in entries if path.suffix.lower() in _DESCRIPTIONS and path.is_file()
+    ]
+    if len(described) == 1:
+        return _splits_of(described[0], names)
+    if described:
+        raise HalfstepError(
+            f"{folder}: it holds {some_of([path.name for path in described])}. Give one of them."
+        )
+    if file := coco_file_in(folder):
+        return replace(coco_splits(file), named=None)
+    if inner := [str(path) for path in entries if path.is_dir() and _has_voc_folders(path)]:
+        raise HalfstepError(f"{folder}: the VOC folders are inside it. Give {some_of(inner)}.")
+    if splits := class_folder_splits(folder):
+        return splits
+    raise HalfstepError(f"{folder}: found no data set in this folder. {_KINDS}")
+
+
+def _has_voc_folders(folder: Path) -> bool:
+    return (folder / "Annotations").is_dir() and (folder / "JPEGImages").is_dir()

@@ -1,0 +1,96 @@
+"""The checks that every format's boxes go through, and one summary of what they found."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from halfstep.data.samples import Annotated, Size
+from halfstep.data.text import counted, some_of
+from halfstep.errors import warn
+from halfstep.files import StrPath
+
+_ROUNDING = 0.005
+"""How far past the edge, as a fraction of the image, a box may reach without comment."""
+
+_NO_SIZE = "{boxes} of zero or negative size dropped"
+_OUTSIDE = "{boxes} wholly outside the image dropped"
+_PAST_EDGE = "{boxes} reaching past the image's edge kept"
+_NO_LABELS = "{images} without a label file taken as background"
+
+
+class Label(NamedTuple):
+    """One object as a file states it."""
+
+    where: str
+    class_id: int
+    box: tuple[float, float, float, float]
+    """Centre x, centre y, width and height as fractions of the image."""
+    difficult: bool = False
+    crowd: bool = False
+    area: float | None = None
+
+
+def box_from_corners(
+    left: float, top: float, right: float, bottom: float, size: Size
+) -> tuple[float, float, float, float]:
+    height, width = size
+    return (
+        (left + right) / 2 / width,
+        (top + bottom) / 2 / height,
+        (right - left) / width,
+        (bottom - top) / height,
+    )
+
+
+class Survey:
+    """Turns labels into samples, noting the flaws that need not stop the work."""
+
+    def __init__(self) -> None:
+        self._places: dict[str, list[str]] = defaultdict(list)
+
+    def annotate(
+        self, image: Path, labels: Iterable[Label], image_id: int | None = None
+    ) -> Annotated:
+        kept = [label for label in labels if self._is_usable(label)]
+        return Annotated(
+            path=image,
+            boxes=np.array([label.box for label in kept], np.float32).reshape(-1, 4),
+            classes=np.array([label.class_id for label in kept], np.int64),
+            difficult=np.array([label.difficult for label in kept], np.bool_),
+            crowd=np.array([label.crowd for label in kept], np.bool_),
+            image_id=image_id,
+            areas=None if image_id is None else np.array([one.area for one in kept], np.float32),
+        )
+
+    def unlabelled(self, image: Path) -> Annotated:
+        self._places[_NO_LABELS].append(str(image))
+        return self.annotate(image, [])
+
+    def report(self, source: StrPath) -> None:
+        findings = [
+            flaw.format(
+                boxes=counted(len(places), "box", "boxes"), images=counted(len(places), "image")
+            )
+            + f" ({some_of(places, 3)})"
+            for flaw, places in self._places.items()
+        ]
+        if findings:
+            warn(f"{source}: {'; '.join(findings)}.")
+
+    def _is_usable(self, label: Label) -> bool:
+        x, y, w, h = label.box
+        off_x, off_y = abs(x - 0.5), abs(y - 0.5)
+        if w <= 0 or h <= 0:
+            flaw = _NO_SIZE
+        elif max(off_x - w / 2, off_y - h / 2) >= 0.5:
+            flaw = _OUTSIDE
+        elif max(off_x + w / 2, off_y + h / 2) > 0.5 + _ROUNDING:
+            flaw = _PAST_EDGE
+        else:
+            return True
+        self._places[flaw].append(label.where)
+        # Scores use the box as written, as Darknet's and COCO's do.
+        return flaw == _PAST_EDGE

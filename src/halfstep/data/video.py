@@ -1,0 +1,111 @@
+"""Frames from a video file or a camera, and frames into a video file."""
+
+import math
+import os
+from collections.abc import Iterator
+from contextlib import ExitStack
+from pathlib import Path
+from types import TracebackType
+from typing import Self
+
+import cv2
+
+from halfstep.data.images import from_opencv, to_opencv, with_channels
+from halfstep.data.samples import Image
+from halfstep.errors import HalfstepError, warn
+from halfstep.files import StrPath, replacing
+
+_CODECS = {".mp4": "mp4v", ".m4v": "mp4v", ".mov": "mp4v", ".mkv": "mp4v", ".avi": "MJPG"}
+_SUFFIXES = (*_CODECS, ".webm", ".mpg", ".mpeg", ".wmv", ".flv", ".ts", ".mts", ".3gp", ".ogv")
+_ASSUMED_FPS = 25.0
+
+
+def is_video(path: StrPath) -> bool:
+    return os.fspath(path).lower().endswith(_SUFFIXES)
+
+
+class VideoReader:
+    """Iterates over the frames of a file, or of the camera with that number."""
+
+    def __init__(self, source: StrPath | int, channels: int = 3) -> None:
+        self._channels = channels
+        if isinstance(source, int):
+            self._name, self._way_out = f"camera {source}", "Connect it, or choose another."
+            self._capture = cv2.VideoCapture(source)
+        elif os.path.isfile(source):
+            self._name, self._way_out = os.fspath(source), "Convert it to MP4 or AVI."
+            # An absolute path, so that FFmpeg cannot take the name for an address.
+            self._capture = cv2.VideoCapture(os.path.abspath(source))
+        else:
+            raise HalfstepError(f"{source}: no such video file. Check the path.")
+        if not self._capture.isOpened():
+            raise HalfstepError(f"{self._name}: cannot open it as a video. {self._way_out}")
+        fps, frames = map(self._capture.get, (cv2.CAP_PROP_FPS, cv2.CAP_PROP_FRAME_COUNT))
+        self.fps = fps if 0 < fps < math.inf else _ASSUMED_FPS
+        self.frames = int(frames) if 0 < frames < math.inf else None
+        """As the file states it, which for some formats is an estimate."""
+
+    def __iter__(self) -> Iterator[Image]:
+        count = 0
+        while (result := self._capture.read())[0]:
+            count += 1
+            yield from_opencv(result[1], self._channels)
+        if not count:
+            raise HalfstepError(f"{self._name}: cannot decode any frame. {self._way_out}")
+        if self.frames and count < 0.9 * self.frames:
+            warn(f"{self._name}: it ends after {count} of {self.frames} frames. It may be cut off.")
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_exception: object) -> None:
+        self._capture.release()
+
+
+class VideoWriter:
+    """Writes frames of one size. The file appears when the block ends, on Ctrl-C too."""
+
+    def __init__(self, path: StrPath, fps: float) -> None:
+        self._path, self._fps = Path(path), fps
+        if self._path.suffix.lower() not in _CODECS:
+            raise HalfstepError(
+                f"{path}: cannot write a video as {self._path.suffix!r}. "
+                f"Use one of {', '.join(_CODECS)}."
+            )
+        self._cleanup = ExitStack()
+        self._writer: cv2.VideoWriter | None = None
+        self._size = (0, 0)
+
+    def write(self, image: Image) -> None:
+        size = image.shape[1], image.shape[0]
+        if self._writer is None:
+            self._writer, self._size = self._open(size), size
+        frame = to_opencv(with_channels(image, 3))
+        # OpenCV would drop a frame of another size without a word.
+        self._writer.write(frame if size == self._size else cv2.resize(frame, self._size))
+
+    def _open(self, size: tuple[int, int]) -> cv2.VideoWriter:
+        scratch = self._cleanup.enter_context(replacing(self._path))
+        codec = cv2.VideoWriter.fourcc(*_CODECS[self._path.suffix.lower()])
+        writer = cv2.VideoWriter(os.path.abspath(scratch), codec, self._fps, size)
+        self._cleanup.callback(writer.release)
+        if not writer.isOpened():
+            raise HalfstepError(
+                f"{self._path}: cannot write a video there. Check the folder, or try .avi."
+            )
+        return writer
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        # Ctrl-C is the usual way to end a recording from a camera.
+        if isinstance(error, KeyboardInterrupt):
+            self._cleanup.close()
+        else:
+            self._cleanup.__exit__(kind, error, traceback)

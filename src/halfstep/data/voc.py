@@ -1,0 +1,265 @@
+"""PASCAL VOC folders: an XML file for each image, and lists of which split it is in."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from functools import cached_property, partial
+from pathlib import Path
+from xml.parsers import expat
+
+from halfstep.data.images import entries_of, is_image, read_image
+from halfstep.data.locate import Locator, as_path, missing_images
+from halfstep.data.names import in_sorted_order, names_file_in, read_names
+from halfstep.data.samples import VALIDATION, Annotated, DetectionSet, Size, Splits
+from halfstep.data.survey import Label, Survey, box_from_corners
+from halfstep.data.text import counted, lines_of, number_in, shortened, some_of, unquoted
+from halfstep.errors import HalfstepError, place, warn
+from halfstep.files import read_text
+
+_CORNERS = ("xmin", "ymin", "xmax", "ymax")
+
+
+def is_voc(folder: Path) -> bool:
+    annotations = _annotations_in(folder)
+    return any(path.suffix.lower() == ".xml" for path in entries_of(annotations))
+
+
+def voc_splits(root: Path) -> Splits:
+    folder = _Folder(root)
+    lists = Locator([root]).find(Path("ImageSets/Main"))
+    files = [path for path in entries_of(lists) if path.suffix.lower() == ".txt"] if lists else []
+    # VOC also has a list for each class and split, such as `cat_val`.
+    stems = {path.stem.lower() for path in files}
+    readers = {
+        path.stem.lower(): partial(folder.listed, path)
+        for path in files
+        if path.stem.lower().partition("_")[2] not in stems
+    }
+    if not readers:
+        return Splits({"train": folder.whole}, "train", None)
+
+    validation = next((name for name in VALIDATION if name in readers), None)
+    held_out = "test" if "test" in readers else validation
+    # trainval contains val, so without a test list it would leave nothing to score on.
+    order = ("trainval", "train") if held_out == "test" else ("train", "trainval")
+    training = next((name for name in order if name in readers), None)
+    if held_out is None and training is None and len(readers) == 1:
+        [training] = readers
+    return Splits(readers, training, held_out)
+
+
+def _annotations_in(root: Path) -> Path:
+    """LabelImg saves its files beside the images unless told otherwise."""
+    found = Locator([root]).find(Path("Annotations"))
+    return found if found and found.is_dir() else root
+
+
+@dataclass(frozen=True)
+class _Object:
+    where: str
+    name: str
+    corners: tuple[float, float, float, float]
+    difficult: bool
+
+
+@dataclass(frozen=True)
+class _Annotation:
+    path: Path
+    filename: str
+    size: Size | None
+    objects: list[_Object]
+
+
+class _Folder:
+    def __init__(self, root: Path) -> None:
+        self._root = root
+        inside = [Locator([root]).find(Path(name)) for name in ("JPEGImages", "images")]
+        self._images = Locator([*filter(None, inside), root])
+
+    @cached_property
+    def _annotations(self) -> dict[str, _Annotation]:
+        """All of them whatever the split, so that every split numbers the classes alike."""
+        files = entries_of(_annotations_in(self._root))
+        return {
+            path.stem: _read_annotation(path) for path in files if path.suffix.lower() == ".xml"
+        }
+
+    @cached_property
+    def _names(self) -> tuple[str, ...]:
+        objects = [one for annotation in self._annotations.values() for one in annotation.objects]
+        file = names_file_in(self._root)
+        if file is None:
+            if not objects:
+                raise HalfstepError(f"{self._root}: no XML file has an <object>. Label some.")
+            return in_sorted_order(one.name for one in objects)
+        names = read_names(file)
+        if unknown := next((one for one in objects if one.name not in names), None):
+            raise HalfstepError(
+                f"{unknown.where}: the class {unknown.name!r} is not in {file} "
+                f"({some_of(names)}). Correct the name, or add it there."
+            )
+        return names
+
+    def whole(self) -> DetectionSet:
+        entries = [(str(one.path), stem) for stem, one in self._annotations.items()]
+        found = self._read(entries, self._root)
+        used = {sample.path for sample in found.samples}
+        folder = self._images.folders[0]
+        if idle := [
+            str(path) for path in entries_of(folder) if is_image(path) and path not in used
+        ]:
+            warn(
+                f"{self._root}: left out {counted(len(idle), 'image')} without an XML file "
+                f"({some_of(idle, 3)})."
+            )
+        return found
+
+    def listed(self, listing: Path) -> DetectionSet:
+        entries = [(place(listing, number), _stem(line)) for number, line in lines_of(listing)]
+        if not entries:
+            raise HalfstepError(f"{listing}: the list is empty. Put one image's name on each line.")
+        return self._read(entries, listing)
+
+    def _read(self, entries: list[tuple[str, str]], source: Path) -> DetectionSet:
+        images = [self._image(stem) for _, stem in entries]
+        if missing := [entry for entry, image in zip(entries, images, strict=True) if not image]:
+            where, stem = missing[0]
+            first = f"{shortened(stem)!r} in {self._images.folders[0]}"
+            raise missing_images(where, first, len(missing), len(entries) - len(missing))
+        survey = Survey()
+        samples = [
+            self._annotated(image, stem, survey)
+            for (_, stem), image in zip(entries, images, strict=True)
+            if image
+        ]
+        survey.report(source)
+        return DetectionSet(self._names, samples)
+
+    def _image(self, stem: str) -> Path | None:
+        """By the XML file's own name first: its <filename> goes stale when files are renamed."""
+        found = self._images.find_image(stem)
+        stated = self._annotations[stem].filename if stem in self._annotations else ""
+        if found is None and is_image(stated):
+            return self._images.find(Path(as_path(stated).name))
+        return found
+
+    def _annotated(self, image: Path, stem: str, survey: Survey) -> Annotated:
+        annotation = self._annotations.get(stem) or self._annotations.get(image.stem)
+        if annotation is None:
+            return survey.unlabelled(image)
+        size = _size_of(annotation, image)
+        labels = [
+            Label(
+                one.where,
+                self._names.index(one.name),
+                box_from_corners(*one.corners, size),
+                one.difficult,
+            )
+            for one in annotation.objects
+        ]
+        return survey.annotate(image, labels)
+
+
+def _stem(line: str) -> str:
+    """Lists should hold bare names, but often hold file names or paths."""
+    return as_path(line).stem if is_image(unquoted(line)) else unquoted(line)
+
+
+def _size_of(annotation: _Annotation, image: Path) -> Size:
+    """The stated size. The image is decoded only if that is absent or too small for the boxes."""
+    right = max((one.corners[2] for one in annotation.objects), default=0)
+    bottom = max((one.corners[3] for one in annotation.objects), default=0)
+    stated = annotation.size
+    if stated and bottom <= stated[0] + 1 and right <= stated[1] + 1:
+        return stated
+    height, width, _ = read_image(image, 1).shape
+    return (height, width) if not stated or (bottom <= height and right <= width) else stated
+
+
+@dataclass
+class _Element:
+    """ElementTree forgets line numbers, which messages need."""
+
+    tag: str
+    where: str
+    text: str = ""
+    children: list["_Element"] = field(default_factory=list)
+
+    def all(self, tag: str) -> Iterator["_Element"]:
+        return (child for child in self.children if child.tag == tag)
+
+    def one(self, tag: str) -> "_Element":
+        found = list(self.all(tag))
+        if len(found) != 1:
+            raise HalfstepError(
+                f"{self.where}: this <{self.tag}> has {len(found)} <{tag}> elements. "
+                "Give it exactly one, as PASCAL VOC does."
+            )
+        return found[0]
+
+    def text_of(self, tag: str) -> str:
+        return next((child.text.strip() for child in self.all(tag)), "")
+
+    def number(self, tag: str) -> float:
+        child = self.one(tag)
+        return number_in(child.text.strip(), child.where, f"<{tag}>")
+
+
+def _read_annotation(path: Path) -> _Annotation:
+    root = _parse(path)
+    if root.tag != "annotation":
+        raise HalfstepError(
+            f"{root.where}: expected PASCAL VOC's <annotation>, found <{root.tag}>. "
+            "Export the labels as VOC, or move this file away."
+        )
+    size = None
+    for element in root.all("size"):
+        if element.text_of("height") and element.text_of("width"):
+            height, width = round(element.number("height")), round(element.number("width"))
+            size = (height, width) if height > 0 and width > 0 else None
+    return _Annotation(path, root.text_of("filename"), size, list(map(_object, root.all("object"))))
+
+
+def _object(element: _Element) -> _Object:
+    name = element.one("name").text.strip()
+    if not name:
+        raise HalfstepError(f"{element.where}: this object's <name> is empty. Give it its class.")
+    left, top, right, bottom = map(element.one("bndbox").number, _CORNERS)
+    if 0 < right - left < 1 and 0 < bottom - top < 1 and max(right, bottom) <= 1:
+        raise HalfstepError(
+            f"{element.where}: the box {left} {top} {right} {bottom} looks like fractions of the "
+            "image. VOC's corners are in pixels: multiply by the image's width and height."
+        )
+    difficult = element.text_of("difficult").lower() in ("1", "1.0", "true")
+    return _Object(element.where, name, (left, top, right, bottom), difficult)
+
+
+def _parse(path: Path) -> _Element:
+    text = read_text(path)
+    # XML allows nothing before its declaration, not even a blank line.
+    content = text.lstrip()
+    skipped = text.count("\n", 0, len(text) - len(content))
+    parser = expat.ParserCreate()
+    document = _Element("", str(path))
+    open_elements = [document]
+
+    def start(tag: str, _attributes: dict[str, str]) -> None:
+        element = _Element(tag.lower(), place(path, parser.CurrentLineNumber + skipped))
+        open_elements[-1].children.append(element)
+        open_elements.append(element)
+
+    def characters(data: str) -> None:
+        open_elements[-1].text += data
+
+    parser.StartElementHandler = start
+    parser.EndElementHandler = lambda _tag: open_elements.pop()
+    parser.CharacterDataHandler = characters
+    parser.buffer_text = True
+    try:
+        parser.Parse(content, True)
+    except expat.ExpatError as error:
+        raise HalfstepError(
+            f"{place(path, error.lineno + skipped)}: this is not valid XML "
+            f"({expat.ErrorString(error.code)}). Repair the file, or save it again from the "
+            "labelling tool."
+        ) from None
+    return document.children[0]

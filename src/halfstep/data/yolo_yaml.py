@@ -1,0 +1,144 @@
+"""YOLO's `data.yaml`, with its `images/` and `labels/` folders."""
+
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import yaml
+
+from halfstep.data.images import images_in
+from halfstep.data.labels import read_labelled
+from halfstep.data.locate import Locator, as_path, read_image_list, surroundings
+from halfstep.data.names import numbered, read_names
+from halfstep.data.samples import VALIDATION, DetectionSet, Splits
+from halfstep.data.text import whole_number_in
+from halfstep.errors import HalfstepError, place
+from halfstep.files import read_text
+
+_SPLITS = ("train", *VALIDATION, "test")
+_NULL = "tag:yaml.org,2002:null"
+
+
+def yaml_splits(path: Path) -> Splits:
+    """The file's `download` script, if it has one, is never run."""
+    description = _Description.read(path)
+    names = description.names()
+    readers = {
+        key: partial(description.dataset, key, names)
+        for key in _SPLITS
+        if key in description.entries
+    }
+    if not readers:
+        raise HalfstepError(f"{path}: it lists no images. Add `train: FOLDER` and `val: FOLDER`.")
+    return Splits.by_convention(readers)
+
+
+@dataclass(frozen=True)
+class _Description:
+    """Keeps YAML's nodes: they know their lines, and a class called `no` is not yet False."""
+
+    path: Path
+    entries: dict[str, yaml.Node]
+
+    @classmethod
+    def read(cls, path: Path) -> "_Description":
+        try:
+            # YAML forbids tabs in most places, and means nothing by them in the rest.
+            root = yaml.compose(read_text(path).expandtabs(2), yaml.SafeLoader)
+        except yaml.YAMLError as error:
+            mark = getattr(error, "problem_mark", None)
+            raise HalfstepError(
+                f"{place(path, mark.line + 1 if mark else None)}: this is not valid YAML "
+                f"({getattr(error, 'problem', None) or getattr(error, 'reason', error)}). Check "
+                "the indentation, and write a path with backslashes without double quotes."
+            ) from None
+        if not isinstance(root, yaml.MappingNode):
+            raise HalfstepError(f"{path}: expected `key: value` lines. Give train, val and names.")
+        entries = cls(path, {})._mapping(root)
+        return cls(path, {key.lower(): node for key, node in entries.items() if node.tag != _NULL})
+
+    def names(self) -> tuple[str, ...]:
+        node, stated = self.entries.get("names"), self.entries.get("nc")
+        count = stated and whole_number_in(self._text(stated), self._where(stated), "`nc`")
+        names = self._names_in(node) if node else numbered(min(count or 0, 1_000_000))
+        if not names:
+            raise HalfstepError(f"{self.path}: it names no classes. Add `names: [cat, dog]`.")
+        if stated and count != len(names):
+            raise HalfstepError(
+                f"{self._where(stated)}: `nc` is {count}, but there are {len(names)} names. "
+                "Make them agree, or delete `nc`."
+            )
+        return names
+
+    def dataset(self, key: str, names: tuple[str, ...]) -> DetectionSet:
+        node = self.entries[key]
+        parts = node.value if isinstance(node, yaml.SequenceNode) and node.value else [node]
+        images = [image for part in parts for image in self._images(part)]
+        return DetectionSet(names, read_labelled(images, len(names), self.path))
+
+    def _names_in(self, node: yaml.Node) -> tuple[str, ...]:
+        if isinstance(node, yaml.SequenceNode):
+            return tuple(map(self._text, node.value))
+        if not isinstance(node, yaml.MappingNode):
+            if file := self._locator().find(as_path(self._text(node))):
+                return read_names(file)
+            raise HalfstepError(
+                f"{self._where(node)}: `names` is {node.value!r}, which is neither a list nor a "
+                "file. Write it as `names: [cat, dog]`."
+            )
+        by_id = {
+            whole_number_in(key, self._where(value), "a class's number"): self._text(value)
+            for key, value in self._mapping(node).items()
+        }
+        if gaps := [index for index in range(len(node.value)) if index not in by_id]:
+            raise HalfstepError(
+                f"{self._where(node)}: `names` has no class {gaps[0]}. Number the classes from 0, "
+                "without gaps."
+            )
+        return tuple(by_id[index] for index in range(len(by_id)))
+
+    def _images(self, node: yaml.Node) -> list[Path]:
+        written, locator = as_path(self._text(node)), self._locator()
+        # Roboflow writes `../train/images` for a folder that lies beside the file.
+        unclimbed = [Path(*written.parts[1:])] if written.parts[:1] == ("..",) else []
+        found = Locator([self.path.parent]).find(*unclimbed) if unclimbed else None
+        found = Locator(locator.folders[:1]).find(written) or found or locator.find(written)
+        if found is None:
+            raise HalfstepError(
+                f"{self._where(node)}: cannot find {node.value}{locator.searched(written)}. "
+                "Correct it, or set `path` to the data set's folder."
+            )
+        if not found.is_dir():
+            return read_image_list(found, [found.parent, *locator.folders])
+        if images := images_in(found, recursive=True):
+            return images
+        raise HalfstepError(f"{self._where(node)}: {found} has no images. Correct the path.")
+
+    def _locator(self) -> Locator:
+        """`path` often names a folder on the author's machine, so the file's own is tried too."""
+        nearby = [self.path.parent, Path()]
+        if "path" not in self.entries:
+            return Locator(nearby)
+        root = as_path(self._text(self.entries["path"]))
+        bases = [*nearby, *surroundings(self.path), Path("datasets")]
+        return Locator([*(base / root for base in bases if (base / root).is_dir()), *nearby])
+
+    def _mapping(self, node: yaml.MappingNode) -> dict[str, yaml.Node]:
+        entries: dict[str, yaml.Node] = {}
+        for key_node, value in node.value:
+            key = self._text(key_node)
+            if key in entries:
+                raise HalfstepError(
+                    f"{self._where(key_node)}: duplicate key: `{key}` is also set at "
+                    f"{self._where(entries[key])}. Delete one."
+                )
+            entries[key] = value
+        return entries
+
+    def _text(self, node: yaml.Node) -> str:
+        if not isinstance(node, yaml.ScalarNode) or not node.value.strip():
+            raise HalfstepError(f"{self._where(node)}: expected one name, path or number here.")
+        return str(node.value).strip()
+
+    def _where(self, node: yaml.Node) -> str:
+        return place(self.path, node.start_mark.line + 1)
