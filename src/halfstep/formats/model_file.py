@@ -17,6 +17,9 @@ from halfstep.graph.graph import ShapeError
 KIND = "model"
 VERSION = 1
 
+_READABLE = {KIND: VERSION, "checkpoint": 1}
+"""A checkpoint holds a model too, beside tensors whose keys start with `state/`."""
+
 _LARGEST_DEFINITION = 64 << 20
 
 
@@ -71,12 +74,15 @@ def _narrowed(tensor: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def read_model(path: StrPath) -> tuple[Definition, Weights]:
-    """The tensors keep their stored types."""
-    header, tensors = tensor_file.read(path, KIND, VERSION)
+    """The model of a model file or a checkpoint. The tensors keep their stored types."""
+    kind, header, tensors = tensor_file.read_any(path, _READABLE)
     try:
-        packed = base64.b64decode(header["definition"])
-        data = json.loads(zlib.decompressobj().decompress(packed, _LARGEST_DEFINITION))
-        seen = int(header["seen"])
+        data, seen = header["definition"], int(header["seen"])
+        if kind == KIND:
+            packed = base64.b64decode(data)
+            data = json.loads(zlib.decompressobj().decompress(packed, _LARGEST_DEFINITION))
+        else:
+            tensors = {key: each for key, each in tensors.items() if not key.startswith("state/")}
     except (KeyError, TypeError, ValueError, zlib.error) as error:
         raise _damaged(path, error) from None
     definition = definition_from_json(data, path)

@@ -4,7 +4,6 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
@@ -13,6 +12,10 @@ from halfstep.errors import HalfstepError
 from halfstep.files import StrPath, replacing
 
 _KEY = "halfstep"
+
+
+class NewerVersion(HalfstepError):
+    """The file is sound, but a later release wrote it."""
 
 
 def write(
@@ -47,11 +50,19 @@ def _separate(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
 
 def read(path: StrPath, kind: str, version: int) -> tuple[dict[str, Any], dict[str, Tensor]]:
     """The header and the tensors of a file of this kind, written in `version` or an older one."""
+    return read_any(path, {kind: version})[1:]
+
+
+def read_any(
+    path: StrPath, versions: Mapping[str, int]
+) -> tuple[str, dict[str, Any], dict[str, Tensor]]:
+    """As `read`, for a file of any of several kinds. Its kind comes first."""
     try:
         with open(path, "rb"), safe_open(path, framework="pt") as file:
-            header = _header((file.metadata() or {}).get(_KEY), path, kind, version)
+            kind, header = _envelope((file.metadata() or {}).get(_KEY), path, versions)
+            keys = file.keys()
             # Copies, so that nothing keeps a mapping of a file that may be replaced.
-            return header, {key: torch.clone(file.get_tensor(key)) for key in file.keys()}  # noqa: SIM118
+            return kind, header, {key: file.get_tensor(key).clone() for key in keys}
     except OSError as error:
         raise HalfstepError(f"{path}: cannot read it ({error.strerror}). Check the path.") from None
     except SafetensorError as error:
@@ -60,22 +71,22 @@ def read(path: StrPath, kind: str, version: int) -> tuple[dict[str, Any], dict[s
         ) from None
 
 
-def _header(text: str | None, path: StrPath, kind: str, version: int) -> dict[str, Any]:
+def _envelope(
+    text: str | None, path: StrPath, versions: Mapping[str, int]
+) -> tuple[str, dict[str, Any]]:
+    way_out = f"Give a {' or '.join(versions)} file that Halfstep wrote."
     try:
         envelope = json.loads(text or "null")
     except ValueError:
         envelope = None
     match envelope:
-        case {"kind": str(found), "version": int(written), "header": dict(header)}:
-            if found != kind:
-                raise HalfstepError(f"{path}: it is a {found} file. Give a {kind} file instead.")
-            if written > version:
-                raise HalfstepError(
-                    f"{path}: it is a version {written} {kind} file, and this Halfstep reads up "
-                    f"to version {version}. Upgrade Halfstep to a newer release."
+        case {"kind": str(kind), "version": int(version), "header": dict(header)}:
+            if kind not in versions:
+                raise HalfstepError(f"{path}: it is a {kind} file. {way_out}")
+            if version > versions[kind]:
+                raise NewerVersion(
+                    f"{path}: it is a version {version} {kind} file, and this Halfstep reads up "
+                    f"to version {versions[kind]}. Upgrade Halfstep to a newer release."
                 )
-            return header
-    raise HalfstepError(
-        f"{path}: this safetensors file has no Halfstep header. Give a {kind} file that Halfstep "
-        "wrote."
-    )
+            return kind, header
+    raise HalfstepError(f"{path}: this safetensors file has no Halfstep header. {way_out}")

@@ -169,7 +169,7 @@ class Local(Op):
 
     def tensors(self, inputs: Sequence[Shape]) -> dict[str, Shape]:
         output = self.shape(inputs)
-        weight = (prod(output[1:]), self.filters, inputs[0][0], *self.kernel)
+        weight = (prod(output[1:]), self.filters, inputs[0][0] * prod(self.kernel))
         return {"weight": weight, "bias": output}
 
     def products(self, inputs: Sequence[Shape]) -> int:

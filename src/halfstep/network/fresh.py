@@ -32,7 +32,8 @@ def fresh_tensors(
             tensor.fill_(variances[layer])
         elif not name.startswith("norm.") and (name.endswith("weight") or rule.random_bias):
             weight = shapes[f"{layer}.{name.replace('bias', 'weight')}"]
-            bound = sqrt(rule.gain / prod(weight[1:][-3:]))
+            fan_in = prod(weight[1:]) if name.startswith("conv.") else weight[-1]
+            bound = sqrt(rule.gain / fan_in)
             tensor.uniform_(-bound, bound)
     return fresh
 

@@ -147,7 +147,7 @@ class Local(Layer):
     def forward(self, x: Tensor) -> Tensor:
         op = self.op
         patches = F.unfold(x, op.kernel, padding=op.padding, stride=op.stride)
-        sums = torch.einsum("nip,pfi->nfp", patches, self.weight.flatten(2).to(x.dtype))
+        sums = torch.einsum("nip,pfi->nfp", patches, self.weight.to(x.dtype))
         biased = sums.reshape(-1, *self.bias.shape) + self.bias.to(x.dtype)
         return activate(functions.in_layout_of(x, biased), op.activation)
 

@@ -1,15 +1,24 @@
-"""`halfstep.load`."""
+"""`halfstep.load`, and the class names that go with a model."""
 
 import os
+import warnings
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
+from pathlib import Path
 
+from halfstep.data.darknet_data import DataFile
 from halfstep.data.names import read_names
-from halfstep.errors import HalfstepError
+from halfstep.errors import HalfstepError, HalfstepWarning, warn
 from halfstep.files import StrPath
+from halfstep.formats.model import Definition, Weights
 from halfstep.formats.reading import read
 from halfstep.graph.classes import class_count
+from halfstep.graph.graph import Graph
+from halfstep.graph.heads import heads_of
 from halfstep.network.network import Network
+
+_LISTINGS = (".names", ".data")
 
 
 def load(
@@ -19,9 +28,70 @@ def load(
     names: StrPath | Sequence[str] | None = None,
     classes: int | None = None,
 ) -> Network:
-    """Loads a model as an `nn.Module` in eval mode."""
+    """Loads a model as an `nn.Module` in eval mode.
+
+    Args:
+        model: A Darknet `.cfg`, a Halfstep `.safetensors`, or `"mlp"` or `"cnn"`.
+        weights: A Darknet `.weights`, whole or partial, or a Halfstep `.safetensors`. Layers that
+            no file supplies start fresh.
+        names: The class names, or a file with one on each line. Without it they come from the
+            model file, or from a `.names` or `.data` beside the `.cfg` if only one fits.
+        classes: The number of classes to fine-tune for. Where the model or its weights were made
+            for another number, the layers that give the class scores start fresh.
+    """
+    return Network(*read_named(model, weights, names, classes)).eval()
+
+
+def read_named(
+    model: StrPath,
+    weights: StrPath | None = None,
+    names: StrPath | Sequence[str] | None = None,
+    classes: int | None = None,
+) -> tuple[Definition, Weights | None]:
+    """What `load` builds its network from, with the tensors still in their stored types."""
     definition, stored = read(model, weights, classes)
-    if names is not None:
-        listed = read_names(names) if isinstance(names, str | os.PathLike) else names
-        definition = replace(definition, names=tuple(listed))
-    return Network(definition, stored).eval()
+    if isinstance(names, str | os.PathLike):
+        listed = _checked(read_names(names), definition.graph, names)
+    elif names is not None:
+        listed = _checked(tuple(map(str, names)), definition.graph, model)
+    elif not definition.names and Path(model).suffix.lower() == ".cfg":
+        listed = _names_beside(Path(model), class_count(definition.graph))
+    else:
+        listed = definition.names
+    return replace(definition, names=listed), stored
+
+
+def _checked(names: tuple[str, ...], graph: Graph, source: StrPath) -> tuple[str, ...]:
+    count = class_count(graph)
+    found = f"{source}: found {len(names)} class names for a model with {count} classes"
+    # Darknet's ImageNet classifiers take the first 1,000 lines of a much longer list.
+    if len(names) > count and not heads_of(graph):
+        warn(f"{found}. Using the first {count}.")
+    elif len(names) != count:
+        raise HalfstepError(f"{found}. Give the names that it was trained with.")
+    return names[:count]
+
+
+def _names_beside(cfg: Path, count: int) -> tuple[str, ...]:
+    """The one list of `count` names in the folder, preferring a file named like the `.cfg`."""
+    try:
+        files = [path for path in cfg.parent.iterdir() if path.suffix.lower() in _LISTINGS]
+    except OSError:
+        return ()
+    for candidates in ([path for path in files if path.stem == cfg.stem], files):
+        fitting = {names for names in map(_names_in, candidates) if len(names) == count}
+        if len(fitting) == 1:
+            return fitting.pop()
+    return ()
+
+
+def _names_in(path: Path) -> tuple[str, ...]:
+    """Nobody asked for this file, so its faults are not worth a message."""
+    with (
+        suppress(HalfstepError),
+        warnings.catch_warnings(action="ignore", category=HalfstepWarning),
+    ):
+        if path.suffix.lower() == ".names":
+            return read_names(path)
+        return DataFile.read(path).names() or ()
+    return ()

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from halfstep.errors import HalfstepError
 from halfstep.files import StrPath
-from halfstep.formats.model import Definition, Weights
+from halfstep.formats.model import Definition, Weights, layer_of
 from halfstep.formats.writing import write
 from halfstep.graph.graph import Graph, Shape, ShapeError
 from halfstep.graph.ops import describe
@@ -47,8 +47,10 @@ class Network(nn.Module):
             key: tensor.to(torch.float32, memory_format=torch.contiguous_format, copy=True)
             for key, tensor in (weights.tensors if weights else {}).items()
         }
-        tensors |= fresh_tensors(graph, tensors, definition.recipe.initialization)
-        self.load_state_dict(tensors, assign=True)
+        fresh = fresh_tensors(graph, tensors, definition.recipe.initialization)
+        self.fresh = frozenset(map(layer_of, fresh))
+        """The layers that `weights` did not supply in full."""
+        self.load_state_dict(tensors | fresh, assign=True)
         for node in graph.nodes:
             if node.shares is not None:
                 _share(self.get_submodule(node.name), self.get_submodule(node.shares))
@@ -160,12 +162,12 @@ def _share(layer: Any, owner: Any) -> None:
 
 def _shared_keys(graph: Graph, prefix: str) -> dict[str, str]:
     """The `state_dict` key of the owner's tensor, for each tensor of a layer that shares."""
-    sharing = [node for node in graph.nodes if node.shares is not None]
     return {
-        f"{prefix}{node.name}{key[len(node.shares) :]}": f"{prefix}{key}"
-        for node in sharing
+        prefix + node.name + key.removeprefix(node.shares): prefix + key
+        for node in graph.nodes
+        if node.shares is not None
         for key in graph.tensors()
-        if node.shares and key.startswith(f"{node.shares}.")
+        if layer_of(key) == node.shares
     }
 
 

@@ -281,7 +281,8 @@ def _head(head: Head) -> tuple[str, Keys]:
     if isinstance(head, Grid):
         return "detection", keys | {"num": head.boxes, "coords": 4}
     if isinstance(head, Region):
-        return "region", keys | {"num": len(head.anchors), "coords": 4}
+        # OpenCV filters boxes by thresh, and has another default for it.
+        return "region", keys | {"num": len(head.anchors), "coords": 4, "thresh": head.thresh}
     if isinstance(head, Yolo):
         keys |= {"num": len(head.anchors), **_nms(head.nms_beta)}
     return "Gaussian_yolo" if isinstance(head, GaussianYolo) else "yolo", keys

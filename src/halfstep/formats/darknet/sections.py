@@ -66,8 +66,14 @@ class Section:
 
     def require(self, *keys: str) -> None:
         for key in keys:
-            if self.text(key) is None:
-                raise self.error(f"[{self.name}] has no value for {key}. Add a line {key}=...")
+            if self.text(key) is not None:
+                continue
+            for found in self.unread():
+                if found.lower() == key:
+                    raise self.error(
+                        f"found {found}, but keys are in lower case. Write {key}.", found
+                    )
+            raise self.error(f"[{self.name}] has no value for {key}. Add a line {key}=...")
 
     def integer(self, key: str, default: int, least: int | None = None) -> int:
         text = self._scalar(key)

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import get_args, get_type_hints
+from typing import Any, get_args, get_type_hints
 
 from halfstep.formats.darknet.sections import Section
 from halfstep.recipe import Augmentation, LayerTraining, Recipe, Schedule, Update
@@ -49,10 +49,12 @@ def _update(net: Section) -> Update:
 
 def _schedule(net: Section) -> Schedule:
     policies = get_args(get_type_hints(Schedule)["policy"])
-    policy = net.choice("policy", policies, "constant", unknown="constant")
+    policy: Any = net.choice("policy", policies, "constant", unknown="constant")
     if policy == "steps":
         net.require("steps", "scales")
     steps, scales = net.integers("steps"), net.numbers("scales")
+    if steps and not net.text("policy"):
+        net.remark("steps does nothing without a line policy=steps.", "steps")
     if policy == "steps" and len(scales) != len(steps):
         found = f"{len(steps)} steps have {len(scales)} scales"
         if len(scales) < len(steps) or 0 in scales:
