@@ -117,15 +117,16 @@ def _candidates(head: Head, raw: Tensor, input_size: Size, threshold: float) -> 
         scores *= 1 - slots.uncertainties(fields).mean(-1, keepdim=True)
     priors = slots.priors_of(head, (rows, columns), input_size, raw.device).at(slot)
     boxes = priors.decode(slots.coordinates(head, fields))
-    # An untrained network can overflow exp(). This bound leaves room to square a side.
-    return _Candidates(image, slot, boxes.clamp(-1e9, 1e9), scores, rows * columns * anchors)
+    return _Candidates(image, slot, boxes, scores, rows * columns * anchors)
 
 
 def _blocks(head: Grid, raw: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """YOLOv1's classes, confidences and boxes, each as (image, cell, ...)."""
     cells = head.side**2
     sizes = [cells * head.classes, cells * head.boxes, cells * head.boxes * 4]
-    classes, confidences, boxes = (b.unflatten(1, (cells, -1)) for b in raw.flatten(1).split(sizes, 1))
+    classes, confidences, boxes = (
+        b.unflatten(1, (cells, -1)) for b in raw.flatten(1).split(sizes, 1)
+    )
     return classes.softmax(-1) if head.softmax else classes, confidences, boxes
 
 

@@ -20,6 +20,8 @@ Size = tuple[int, int]
 AnchorHead = Yolo | Region
 
 _POINTS = {"center": 0.0, "left_top": -0.5, "right_bottom": 0.5}
+_LARGEST = 20.0
+"""A bound on size fields that only a diverging network meets. Areas stay finite under it."""
 
 
 def objectness_field(head: AnchorHead) -> int:
@@ -92,6 +94,7 @@ class Priors:
         """Boxes, as fractions of the network's input."""
         cells, anchors, grid = self.table.split(2, -1)
         position, size = coordinates.split(2, -1)
+        size = size.clamp(max=_LARGEST)
         size = anchors * (4 * size.square() if self._squared else size.exp())
         centre = (cells + position) / grid
         if offset := point_offset(self.head):

@@ -110,7 +110,9 @@ def _judge_slots(
         soft = overlap.square() if head.objectness_smooth else None
         target = torch.where(close, 1 if soft is None else soft, target)
         teach(close, soft)
-        delta[..., :at] = torch.where(close[..., None], _box_delta(head, fields, priors, nearest), 0)
+        delta[..., :at] = torch.where(
+            close[..., None], _box_delta(head, fields, priors, nearest), 0
+        )
     delta[..., at] = head.obj_normalizer * (target - objectness)
     return delta, taught
 
@@ -212,7 +214,9 @@ def _class_delta(
     return torch.where(taught[..., None], current.scatter(-1, labels, entry), fresh)
 
 
-def _entry_delta(head: Yolo, probabilities: Tensor, labels: Tensor, target: Tensor | float) -> Tensor:
+def _entry_delta(
+    head: Yolo, probabilities: Tensor, labels: Tensor, target: Tensor | float
+) -> Tensor:
     return _weigh(head, target - probabilities.gather(-1, labels), labels)
 
 
@@ -242,5 +246,4 @@ def _cost(head: Yolo, delta: Tensor, fields: Tensor, priors: Priors, truths: Ten
         return cost
     boxes = priors.decode(slots.coordinates(head, fields))
     fit = (giou if head.iou_loss == "giou" else iou)(boxes, truths[:, :4])
-    # A box that overflowed exp() has no Δ, and is no reason to reject the step.
-    return cost + head.iou_normalizer * (1 - fit.nan_to_num(0, 0, 0)).mean()
+    return cost + head.iou_normalizer * (1 - fit).mean()

@@ -1,0 +1,240 @@
+"""Scoring an engine on a data set."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import closing
+from dataclasses import dataclass
+from statistics import fmean
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from halfstep.data.samples import ClassificationSet, DataSet, DetectionSet
+from halfstep.detection.coco import CocoScorer
+from halfstep.detection.scores import Counts, Matches, Objects
+from halfstep.engine.pipeline import Pipeline, Runner, Search, Times
+from halfstep.engine.sources import file_job
+from halfstep.errors import HalfstepError
+
+Progress = Callable[[int, int], None]
+"""Called with the images done and their total."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Scoring:
+    """The defaults are those of Darknet's `map`."""
+
+    overlap: float = 0.5
+    """The IoU that a detection must exceed to find a truth."""
+    threshold: float = 0.25
+    """The score above which detections are counted. AP does not depend on it."""
+    points: int = 0
+    """The recalls at which AP samples the curve. 0: the area under it."""
+    search: Search = Search(threshold=0.005)
+    coco: bool = False
+    top: int = 5
+    """The k of a classifier's top-k."""
+
+    def __post_init__(self) -> None:
+        if self.points < 0 or self.points == 1:
+            raise HalfstepError(
+                f"AP cannot be taken at {self.points} recall points. Use 0 for the area under the "
+                "curve, 11 for VOC 2007 or 101 for COCO."
+            )
+
+
+@dataclass(frozen=True)
+class ClassScore:
+    name: str
+    ap: float | None
+    """None for a class that has no truths."""
+    counts: Counts
+
+
+@dataclass(frozen=True)
+class DetectionScores:
+    scoring: Scoring
+    classes: tuple[ClassScore, ...]
+    map50: float
+    """As `map`, at an IoU of 0.5 whatever the scoring's."""
+    detections: int
+    coco: Mapping[str, float | None] | None
+    times: Times
+
+    @property
+    def map(self) -> float:
+        """The mean AP of the classes that have truths."""
+        return _mean([score.ap for score in self.classes])
+
+    @property
+    def counts(self) -> Counts:
+        return sum((score.counts for score in self.classes), Counts())
+
+    @property
+    def headline(self) -> tuple[str, float]:
+        return f"mAP@{self.scoring.overlap:g}", self.map
+
+    def as_json(self) -> dict[str, Any]:
+        return {
+            "images": self.times.images,
+            "map50": self.map50,
+            "map": self.map,
+            "iou": self.scoring.overlap,
+            "points": self.scoring.points,
+            "threshold": self.scoring.threshold,
+            **self.counts.as_json(),
+            "classes": [
+                {"class_id": label, "name": score.name, "ap": score.ap, **score.counts.as_json()}
+                for label, score in enumerate(self.classes)
+            ],
+            **({} if self.coco is None else {"coco": dict(self.coco)}),
+        }
+
+
+@dataclass(frozen=True, eq=False)
+class ClassificationScores:
+    names: tuple[str, ...]
+    labels: NDArray[np.int64]
+    ranks: NDArray[np.int64]
+    """For each image, how many classes came before the true one."""
+    k: int
+    times: Times
+
+    @property
+    def top1(self) -> float:
+        return int((self.ranks == 0).sum()) / len(self.ranks)
+
+    @property
+    def topk(self) -> float:
+        return int((self.ranks < self.k).sum()) / len(self.ranks)
+
+    @property
+    def headline(self) -> tuple[str, float]:
+        return "top-1", self.top1
+
+    def by_class(self) -> Iterator[tuple[str, int, int]]:
+        """Each class's name, its images, and how many of them were right."""
+        images, right = (
+            np.bincount(labels, minlength=len(self.names)).tolist()
+            for labels in (self.labels, self.labels[self.ranks == 0])
+        )
+        return zip(self.names, images, right, strict=True)
+
+    def as_json(self) -> dict[str, Any]:
+        return {
+            "images": len(self.ranks),
+            "top1": self.top1,
+            "topk": self.topk,
+            "k": self.k,
+            "classes": [
+                {"class_id": label, "name": name, "images": images, "correct": right}
+                for label, (name, images, right) in enumerate(self.by_class())
+            ],
+        }
+
+
+Scores = DetectionScores | ClassificationScores
+
+
+def evaluate(
+    engine: Runner,
+    dataset: DataSet,
+    scoring: Scoring | None = None,
+    progress: Progress | None = None,
+) -> Scores:
+    if isinstance(dataset, DetectionSet):
+        return evaluate_detector(engine, dataset, scoring or Scoring(), progress)
+    return evaluate_classifier(engine, dataset, scoring or Scoring(), progress)
+
+
+def evaluate_detector(
+    engine: Runner, dataset: DataSet, scoring: Scoring, progress: Progress | None = None
+) -> DetectionScores:
+    pipeline = _pipeline_for(engine, dataset)
+    if not isinstance(dataset, DetectionSet):
+        raise HalfstepError("the model is a classifier. Give a detector, which has a head.")
+    matches = {overlap: Matches(pipeline.classes, overlap) for overlap in (scoring.overlap, 0.5)}
+    coco = CocoScorer(pipeline.classes) if scoring.coco else None
+
+    jobs = (file_job(sample.path, pipeline.channels) for sample in dataset.samples)
+    with closing(pipeline.detect(jobs, scoring.search)) as results:
+        for done, ((frame, found), sample) in enumerate(zip(results, dataset.samples, strict=True)):
+            objects = Objects(sample.boxes, sample.classes, sample.difficult, sample.crowd)
+            for tally in matches.values():
+                tally.add(found, objects)
+            if coco:
+                coco.add(found, objects, (frame.image.shape[0], frame.image.shape[1]), sample.areas)
+            if progress:
+                progress(done + 1, len(dataset))
+
+    asked = matches[scoring.overlap]
+    columns = (
+        dataset.names,
+        asked.average_precisions(scoring.points),
+        asked.counts(scoring.threshold),
+    )
+    return DetectionScores(
+        scoring,
+        tuple(ClassScore(*row) for row in zip(*columns, strict=True)),
+        _mean(matches[0.5].average_precisions(scoring.points)),
+        len(asked),
+        coco.summary() if coco else None,
+        pipeline.times,
+    )
+
+
+def evaluate_classifier(
+    engine: Runner, dataset: DataSet, scoring: Scoring, progress: Progress | None = None
+) -> ClassificationScores:
+    pipeline = _pipeline_for(engine, dataset)
+    if not isinstance(dataset, ClassificationSet):
+        raise HalfstepError("the model is a detector. Give a classifier, which has no head.")
+    ranks, done = np.empty(len(dataset), np.int64), 0
+    for scores in _class_scores(pipeline, dataset):
+        rows = slice(done, done := done + len(scores))
+        ranks[rows] = _ranks(scores, dataset.labels[rows])
+        if progress:
+            progress(done, len(dataset))
+    k = min(scoring.top, pipeline.classes)
+    return ClassificationScores(dataset.names, dataset.labels, ranks, k, pipeline.times)
+
+
+def _pipeline_for(engine: Runner, dataset: DataSet) -> Pipeline:
+    pipeline = Pipeline(engine)
+    if bool(pipeline.heads) != isinstance(dataset, DetectionSet):
+        model, labels = ("detector", "a class") if pipeline.heads else ("classifier", "boxes")
+        raise HalfstepError(
+            f"the model is a {model}, but the data set gives each image {labels}. "
+            f"Use a data set made for a {model}."
+        )
+    if len(dataset.names) != pipeline.classes:
+        raise HalfstepError(
+            f"the model has {pipeline.classes} classes and the data set {len(dataset.names)}. "
+            "Give the model's class names with --names, and classes are matched by name."
+        )
+    if not len(dataset):
+        raise HalfstepError("the data set has no images to score. Choose another split.")
+    return pipeline
+
+
+def _class_scores(pipeline: Pipeline, dataset: ClassificationSet) -> Iterator[NDArray[np.float32]]:
+    """(images, classes), some images at a time."""
+    images = dataset.images
+    if not isinstance(images, np.ndarray):
+        jobs = (file_job(path, pipeline.channels) for path in images)
+        yield from (scores[None] for _, scores in pipeline.classify(jobs))
+        return
+    for start in range(0, len(images), pipeline.batch):
+        yield pipeline.classify_pixels(images[start : start + pipeline.batch])
+
+
+def _ranks(scores: NDArray[np.float32], labels: NDArray[np.int64]) -> NDArray[np.int64]:
+    """Ties go to the lower class number, and scores that are not finite are never right."""
+    classes = scores.shape[1]
+    true = np.take_along_axis(scores, labels[:, None], 1)
+    before = (scores > true) | ((scores == true) & (np.arange(classes) < labels[:, None]))
+    return np.where(np.isfinite(scores).all(1), before.sum(1), classes)
+
+
+def _mean(precisions: list[float | None]) -> float:
+    return fmean([ap for ap in precisions if ap is not None] or [0.0])

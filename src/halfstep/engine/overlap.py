@@ -1,0 +1,36 @@
+"""Running the stages of a stream at the same time, without changing its order."""
+
+from collections import deque
+from collections.abc import Callable, Generator, Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import closing
+from itertools import repeat
+from typing import TypeVar
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+
+def in_background(
+    work: Callable[[Item], Result], items: Iterable[Item], workers: int = 1
+) -> Generator[Result, None, None]:
+    """`map`, on other threads, while this one fetches the next items."""
+    pending: deque[Future[Result]] = deque()
+    with ThreadPoolExecutor(workers, "halfstep") as pool:
+        try:
+            for item in items:
+                pending.append(pool.submit(work, item))
+                while pending and (len(pending) > workers or pending[0].done()):
+                    yield pending.popleft().result()
+            while pending:
+                yield pending.popleft().result()
+        finally:
+            pool.shutdown(cancel_futures=True)
+
+
+def ahead(items: Generator[Item, None, None]) -> Generator[Item, None, None]:
+    """The same items, each produced on another thread while the one before it is in use."""
+    boxed = ([item] for item in items)
+    with closing(items), closing(in_background(lambda _: next(boxed, []), repeat(None))) as fetched:
+        while box := next(fetched):
+            yield box[0]

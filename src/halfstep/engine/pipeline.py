@@ -1,0 +1,215 @@
+"""Images in, boxes or class scores out: reading, the network and NMS, overlapped and timed."""
+
+import os
+import time
+from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import closing
+from dataclasses import dataclass, replace
+from math import prod
+from typing import Protocol
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from halfstep.data.fitting import boxes_to_image, fit, fit_batch
+from halfstep.data.images import single_threaded_opencv
+from halfstep.data.samples import Image
+from halfstep.detection.decode import Detections, decode
+from halfstep.detection.nms import in_darknet_order, suppress
+from halfstep.engine.overlap import ahead, in_background
+from halfstep.errors import HalfstepError
+from halfstep.formats.model import Definition
+from halfstep.graph.heads import heads_of
+
+_BATCH_PIXELS = {"cpu": 1 << 18, "accelerator": 1 << 22}
+"""Enough input to hide the cost of a call. More only pushes a CPU's activations out of cache."""
+_BATCH_BYTES = 1 << 26
+"""Decoded images after which a batch is closed early: photographs dwarf a network's input."""
+
+
+class Runner(Protocol):
+    """What is needed of an engine."""
+
+    @property
+    def definition(self) -> Definition | None: ...
+
+    @property
+    def device(self) -> torch.device: ...
+
+    def __call__(self, x: Tensor) -> tuple[Tensor, ...]: ...
+
+
+@dataclass(frozen=True, eq=False)
+class Frame:
+    source: str
+    image: Image
+    number: int | None = None
+    """In its video, from 0."""
+    rate: float | None = None
+    """The video's frames a second."""
+
+
+Job = Callable[[], Frame | None]
+"""Reads one frame, or passes over it. Several jobs run at once."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Search:
+    """Which boxes to keep."""
+
+    threshold: float = 0.25
+    overlap: float = 0.45
+    """NMS drops a box that overlaps a better one of its class by more."""
+    darknet_order: bool = False
+    """Whether to list them as Darknet stores them, instead of best first."""
+
+    def __post_init__(self) -> None:
+        for name, value in (("threshold", self.threshold), ("overlap", self.overlap)):
+            if not 0 <= value <= 1:
+                raise HalfstepError(f"{name} is {value!r}. Give a number from 0 to 1.")
+
+
+@dataclass
+class Times:
+    """Seconds spent so far. The stages run at once, so their sum can exceed `total`."""
+
+    images: int = 0
+    reading: float = 0.0
+    network: float = 0.0
+    decoding: float = 0.0
+    nms: float = 0.0
+    total: float = 0.0
+
+
+class Pipeline:
+    """One engine fed with images. `batch` overrides the size chosen for its device."""
+
+    def __init__(self, engine: Runner, batch: int | None = None) -> None:
+        if engine.definition is None:
+            raise HalfstepError(
+                "a plain PyTorch module does not say how its images are prepared or its outputs "
+                "read. Call the engine on a tensor, or compile a model from halfstep.load."
+            )
+        self._engine, self.definition = engine, engine.definition
+        graph = self.definition.graph
+        self.shape = next(iter(graph.inputs.values()))
+        self.channels, self._size = self.shape[0], (self.shape[1], self.shape[2])
+        self.heads = [head for _, head in heads_of(graph)]
+        self.classes = (
+            self.heads[-1].classes if self.heads else prod(graph.shapes()[graph.outputs[0]])
+        )
+        self._on_cpu = engine.device.type == "cpu"
+        pixels = _BATCH_PIXELS["cpu" if self._on_cpu else "accelerator"]
+        self.batch = batch or max(1, pixels // prod(self._size))
+        self.times = Times()
+
+    def name(self, label: int) -> str:
+        """A class's name, or its number if the model has none for it."""
+        names = self.definition.names
+        return names[label] if label < len(names) else str(label)
+
+    def detect(
+        self, jobs: Iterable[Job], search: Search
+    ) -> Generator[tuple[Frame, Detections], None, None]:
+        """Each frame with its boxes, as fractions of the frame."""
+
+        def decoded() -> Iterator[list[tuple[Frame, Detections]]]:
+            for frames, raws in outputs:
+                start = time.perf_counter()
+                found = decode(self.heads, raws, self._size, search.threshold)
+                self.times.decoding += time.perf_counter() - start
+                yield list(zip(frames, found, strict=True))
+
+        def finish(batch: list[tuple[Frame, Detections]]) -> list[tuple[Frame, Detections]]:
+            start = time.perf_counter()
+            batch = [(frame, self._keep(frame, found, search)) for frame, found in batch]
+            self.times.nms += time.perf_counter() - start
+            return batch
+
+        with closing(self._outputs(jobs)) as outputs:
+            for batch in in_background(finish, decoded()):
+                yield from batch
+
+    def classify(
+        self, jobs: Iterable[Job]
+    ) -> Generator[tuple[Frame, NDArray[np.float32]], None, None]:
+        """Each frame with a score for every class."""
+        with closing(self._outputs(jobs)) as outputs:
+            for frames, values in outputs:
+                yield from zip(frames, values[0].flatten(1).cpu().numpy(), strict=True)
+
+    def classify_pixels(self, images: NDArray[np.uint8]) -> NDArray[np.float32]:
+        """As `classify`, for one batch that is in memory: threads would cost more than the work."""
+        start = time.perf_counter()
+        x = fit_batch(images, self.shape, self.definition.preprocessing)
+        self.times.reading += time.perf_counter() - start
+        scores = self._run(x)[0].flatten(1).cpu().numpy()
+        self.times.total += time.perf_counter() - start
+        return scores
+
+    def _run(self, x: Tensor) -> tuple[Tensor, ...]:
+        start = time.perf_counter()
+        with torch.no_grad():
+            outputs = self._engine(x)
+        if self._engine.device.type == "cuda":
+            torch.cuda.current_stream(self._engine.device).synchronize()
+        self.times.network += time.perf_counter() - start
+        self.times.images += len(x)
+        return outputs
+
+    def _keep(self, frame: Frame, found: Detections, search: Search) -> Detections:
+        # Back to the image first, as in Darknet: DIoU changes when one axis is stretched.
+        image_size = (frame.image.shape[0], frame.image.shape[1])
+        boxes = boxes_to_image(
+            torch.from_numpy(found.boxes), image_size, self._size, self.definition.preprocessing
+        )
+        found = replace(found, boxes=boxes.numpy())
+        kept = suppress(found, search.overlap, self.heads[-1].nms_beta)
+        return in_darknet_order(kept, found) if search.darknet_order else kept
+
+    def _outputs(
+        self, jobs: Iterable[Job]
+    ) -> Generator[tuple[list[Frame], tuple[Tensor, ...]], None, None]:
+        start = time.perf_counter() - self.times.total
+        with single_threaded_opencv(), closing(ahead(self._batches(jobs))) as batches:
+            for frames, x in batches:
+                yield frames, self._run(x)
+                self.times.total = time.perf_counter() - start
+
+    def _batches(self, jobs: Iterable[Job]) -> Generator[tuple[list[Frame], Tensor], None, None]:
+        # On a CPU the network needs the cores; an accelerator leaves them all to the readers.
+        cores = os.cpu_count() or 1
+        readers = min(8, max(1, cores // 4 if self._on_cpu else cores - 1))
+        frames: list[Frame] = []
+        inputs: list[Tensor] = []
+        for frame, x, seconds in in_background(self._read, self._timed(jobs), readers):
+            self.times.reading += seconds
+            if frame is None or x is None:
+                continue
+            frames.append(frame)
+            inputs.append(x)
+            # Closing early only at powers of two keeps down the shapes that a GPU must plan for.
+            heavy = len(frames).bit_count() == 1 and (
+                sum(frame.image.nbytes for frame in frames) > _BATCH_BYTES
+            )
+            if heavy or len(frames) == self.batch:
+                yield frames, torch.stack(inputs)
+                frames, inputs = [], []
+        if frames:
+            yield frames, torch.stack(inputs)
+
+    def _timed(self, jobs: Iterable[Job]) -> Iterator[Job]:
+        """A video is decoded in order, as its jobs are made, and that is reading too."""
+        start = time.perf_counter()
+        for job in jobs:
+            self.times.reading += time.perf_counter() - start
+            yield job
+            start = time.perf_counter()
+
+    def _read(self, job: Job) -> tuple[Frame | None, Tensor | None, float]:
+        start = time.perf_counter()
+        frame = job()
+        x = None if frame is None else fit(frame.image, self._size, self.definition.preprocessing)
+        return frame, x, time.perf_counter() - start

@@ -1,0 +1,133 @@
+"""What a user may ask to have looked at, as jobs for a pipeline."""
+
+import os
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from halfstep.data.images import images_in, read_image, with_channels
+from halfstep.data.video import VideoReader, is_video
+from halfstep.engine.pipeline import Frame, Job
+from halfstep.errors import HalfstepError, warn
+from halfstep.files import StrPath
+
+Source = StrPath | NDArray[Any]
+
+
+@dataclass(frozen=True, eq=False)
+class Input:
+    """One image or one video."""
+
+    name: str
+    pixels: NDArray[np.uint8] | None = None
+    """None for a file."""
+    named: bool = True
+    """False for a file that was only found in a folder, and may be passed over if damaged."""
+
+    @property
+    def is_video(self) -> bool:
+        return self.pixels is None and is_video(Path(self.name))
+
+
+def inputs_of(sources: Source | Iterable[Source]) -> list[Input]:
+    """Opens folders, and finds every mistake that shows without decoding a file."""
+    one = isinstance(sources, str | os.PathLike) or not isinstance(sources, Iterable)
+    listed: list[Any] = [sources] if one or getattr(sources, "ndim", 4) != 4 else list(sources)  # type: ignore[arg-type]
+    inputs: list[Input] = []
+    for index, source in enumerate(listed):
+        if isinstance(source, str | os.PathLike):
+            inputs += _files(os.fspath(source))
+        else:
+            name = f"array {index}"
+            inputs.append(Input(name, _pixels(name, source)))
+    return inputs
+
+
+def jobs_of(inputs: Iterable[Input], channels: int) -> Iterator[Job]:
+    for source in inputs:
+        if source.pixels is not None:
+            yield partial(Frame, source.name, with_channels(source.pixels, channels))
+        elif source.is_video:
+            yield from video_jobs(source.name, channels)
+        else:
+            job = file_job(source.name, channels)
+            yield job if source.named else forgiving(job)
+
+
+def count_frames(inputs: Iterable[Input]) -> int | None:
+    """None if a video does not say how long it is."""
+    total = 0
+    for source in inputs:
+        frames: int | None = 1
+        if source.is_video:
+            with VideoReader(Path(source.name)) as video:
+                frames = video.frames
+        if frames is None:
+            return None
+        total += frames
+    return total
+
+
+def file_job(path: StrPath, channels: int) -> Job:
+    return lambda: Frame(os.fspath(path), read_image(path, channels))
+
+
+def forgiving(job: Job) -> Job:
+    """The same job, which reports and passes over an image that it cannot read."""
+
+    def attempt() -> Frame | None:
+        try:
+            return job()
+        except HalfstepError as error:
+            warn(f"{error} It is left out.")
+            return None
+
+    return attempt
+
+
+def video_jobs(source: str | int, channels: int) -> Iterator[Job]:
+    """The frames of a file, or of the camera with that number."""
+    name = source if isinstance(source, str) else f"camera {source}"
+    with VideoReader(Path(source) if isinstance(source, str) else source, channels) as video:
+        for number, image in enumerate(video):
+            yield partial(Frame, name, image, number, video.fps)
+
+
+def refuse_address(name: str) -> None:
+    if "://" in name:
+        raise HalfstepError(
+            f"{name}: Halfstep does not read from the network. Save it as a file and give its path."
+        )
+
+
+def _files(name: str) -> list[Input]:
+    refuse_address(name)
+    path = Path(name)
+    if not name or not path.exists():
+        raise HalfstepError(f"{name}: no such image, video or folder. Check the path.")
+    if not path.is_dir():
+        return [Input(name)]
+    videos = sorted(file for file in path.iterdir() if is_video(file) and file.name[0] != ".")
+    if files := [*images_in(path), *videos]:
+        return [Input(str(file), named=False) for file in files]
+    raise HalfstepError(
+        f"{name}: the folder holds no images or videos. Subfolders are not searched, so name them."
+    )
+
+
+def _pixels(name: str, source: object) -> NDArray[np.uint8]:
+    wanted = "Give uint8 values from 0 to 255 as (height, width, 3) RGB or (height, width) grey"
+    if not isinstance(source, np.ndarray):
+        raise HalfstepError(
+            f"{name} is a {type(source).__name__}, not a path or a NumPy array. {wanted}, or call "
+            "the engine itself on a prepared tensor."
+        )
+    image = source[..., None] if source.ndim == 2 else source
+    if image.dtype != np.uint8 or image.ndim != 3 or image.shape[2] > 4 or not image.size:
+        raise HalfstepError(f"{name} is {source.dtype} of shape {source.shape}. {wanted}.")
+    return np.ascontiguousarray(image[..., : 3 if image.shape[2] >= 3 else 1])
