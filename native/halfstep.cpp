@@ -30,6 +30,13 @@ bool alike(const hs_image& a, const hs_image& b) {
          a.channels == b.channels;
 }
 
+bool twin(const hs_image& a, const hs_image& b) { return alike(a, b) && a.type == b.type; }
+
+hs_status check(hs_activation after, const hs_image& residual) {
+  const bool fits = after.function == HS_LINEAR || (after.function == HS_LEAKY && residual.data);
+  return fits ? HS_OK : HS_BAD_OPERATION;
+}
+
 bool both(const int32_t (&pair)[2], int value) { return pair[0] == value && pair[1] == value; }
 
 // `x` is the convolution's operand and `y` its result, whichever way the data flows.
@@ -58,6 +65,7 @@ hs_status check_geometry(const hs_image& x, const hs_image& y, const hs_window& 
 }
 
 hs_status check_geometry(const hs_conv& c) {
+  if (c.planar && c.algorithm != HS_NARROW) return HS_BAD_ALGORITHM;
   if (!c.transposed) return check_geometry(c.input, c.output, c.window, c.groups, c.algorithm);
   if (c.algorithm == HS_NARROW) return HS_BAD_ALGORITHM;
   return check_geometry(c.output, c.input, c.window, c.groups, c.algorithm);
@@ -68,12 +76,8 @@ hs_status check(const hs_conv& c, bool packing) {
               : !c.input.data || !c.output.data || (!c.weights && !c.packed)) {
     return HS_MISSING_POINTER;
   }
-  if (c.residual.data && !(alike(c.residual, c.output) && c.residual.type == c.output.type)) {
-    return HS_BAD_SHAPES;
-  }
-  if (c.after.function != HS_LINEAR && (c.after.function != HS_LEAKY || !c.residual.data)) {
-    return HS_BAD_OPERATION;
-  }
+  if (c.residual.data && !twin(c.residual, c.output)) return HS_BAD_SHAPES;
+  if (const hs_status status = check(c.after, c.residual)) return status;
   return check_geometry(c);
 }
 
@@ -83,8 +87,9 @@ hs_status check(const hs_weight_grad& g) {
   return check_geometry(g.input, g.gradient, g.window, g.groups, g.algorithm);
 }
 
-hs_status check(const hs_pool& p) {
-  if (!p.input.data || !p.output.data) return HS_MISSING_POINTER;
+hs_status check(const hs_pool& p, bool backward) {
+  if (!p.input.data || !p.output.data || (backward && !p.choices)) return HS_MISSING_POINTER;
+  if (p.choices && (p.mean || p.window.kernel[0] * p.window.kernel[1] > 256)) return HS_BAD_WINDOW;
   if (!valid(p.input) || !valid(p.output)) return HS_BAD_IMAGE;
   if (!valid(p.window) || !both(p.window.dilation, 1)) return HS_BAD_WINDOW;
   const bool fits = p.input.batch == p.output.batch && p.input.channels == p.output.channels;
@@ -97,20 +102,29 @@ hs_status check(const hs_map& m) {
   hs_image enlarged = m.input;
   enlarged.height *= m.factor;
   enlarged.width *= m.factor;
-  const bool fits = alike(enlarged, m.output) && 
-                    (!m.addend.data || (alike(m.addend, m.output) && m.addend.type == m.input.type));
+  const bool fits =
+      alike(enlarged, m.output) &&
+      (!m.addend.data || (alike(m.addend, m.output) && m.addend.type == m.input.type));
   return fits ? HS_OK : HS_BAD_SHAPES;
 }
 
-hs_status check(const hs_norm& n, bool backward) {
-  if (!n.input.data || !n.output.data || !n.weight || !n.bias || !n.mean || !n.variance ||
-      (backward && (!n.gradient.data || !n.weight_grad || !n.bias_grad))) {
+hs_status check(const hs_norm& n, int operation) {
+  const bool statistics = operation == HS_NORM_STATISTICS;
+  const bool backward = operation == HS_NORM_SUMS || operation == HS_NORM_BACKWARD;
+  const bool writes = operation == HS_NORM || operation == HS_NORM_BACKWARD;
+  if (!n.input.data || !n.mean || !n.variance || (!statistics && (!n.weight || !n.bias)) ||
+      (writes && !n.output.data) ||
+      (backward && (!n.other.data || !n.weight_grad || !n.bias_grad))) {
     return HS_MISSING_POINTER;
   }
   if (!valid(n.input)) return HS_BAD_IMAGE;
-  const bool fits = alike(n.output, n.input) && n.output.type == n.input.type &&
-                    (!backward || (alike(n.gradient, n.input) && n.gradient.type == n.input.type));
-  return fits ? HS_OK : HS_BAD_SHAPES;
+  if (n.pool) {
+    if (const hs_status status = check(*n.pool, true)) return status;
+    if (operation != HS_NORM_BACKWARD || !alike(n.pool->input, n.input)) return HS_BAD_SHAPES;
+  }
+  if (writes && !twin(n.output, n.input)) return HS_BAD_SHAPES;
+  if (n.other.data && !twin(n.other, n.pool ? n.pool->output : n.input)) return HS_BAD_SHAPES;
+  return n.other.data && n.other.type != n.input.type ? HS_BAD_IMAGE : check(n.after, n.other);
 }
 
 hs_status check(const hs_step& step) {
@@ -122,12 +136,16 @@ hs_status check(const hs_step& step) {
     case HS_WEIGHT_GRAD:
       return check(*static_cast<const hs_weight_grad*>(step.arguments));
     case HS_POOL:
-      return check(*static_cast<const hs_pool*>(step.arguments));
+    case HS_POOL_BACKWARD:
+      return check(*static_cast<const hs_pool*>(step.arguments), step.operation != HS_POOL);
     case HS_MAP:
+    case HS_TO_PLANES:
       return check(*static_cast<const hs_map*>(step.arguments));
+    case HS_NORM_STATISTICS:
     case HS_NORM:
+    case HS_NORM_SUMS:
     case HS_NORM_BACKWARD:
-      return check(*static_cast<const hs_norm*>(step.arguments), step.operation != HS_NORM);
+      return check(*static_cast<const hs_norm*>(step.arguments), step.operation);
     default:
       return HS_BAD_OPERATION;
   }

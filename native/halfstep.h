@@ -56,6 +56,7 @@ typedef struct {
   int32_t groups, algorithm;
   // If set, `input` is the gradient of the convolution's result and `output` that of its operand.
   int32_t transposed;
+  int32_t planar;        // HS_NARROW only: `input` is dense NCHW, as images come
   const float* weights;  // [filters][rows][columns][channels / groups]
   void* packed;          // what HS_PACK wrote, or null to pack `weights` on this call
   const float* bias;     // or null
@@ -76,6 +77,10 @@ typedef struct {
   hs_image input, output;
   hs_window window;
   int32_t mean;
+  // For a maximum, both optional. `choices` gets the tap that each output came from, channels-last
+  // and followed by 16 spare bytes. A channel with a negative sign takes its minimum instead.
+  uint8_t* choices;
+  const float* signs;
 } hs_pool;
 
 // output = activation(input + addend), each input pixel repeated `factor` times both ways.
@@ -86,26 +91,32 @@ typedef struct {
   hs_activation activation;
 } hs_map;
 
-// Batch norm on the batch's own statistics, then an activation.
+// output = after(activation(batch norm of input) + residual). All images have one type.
 typedef struct {
   hs_image input;
-  hs_image output;    // forward: the result; backward: the gradient of `input`
-  hs_image gradient;  // backward: the gradient of the result
+  hs_image output;  // backward: the gradient of `input`
+  hs_image other;   // forward: the residual, whose `data` may be null; backward: the gradient
   const float *weight, *bias;
-  float *mean, *variance;          // written forward, read backward; the variance is biased
-  float *weight_grad, *bias_grad;  // written backward
+  float *mean, *variance;  // the variance is biased
+  float *weight_grad, *bias_grad;
   float eps;
-  hs_activation activation;
+  hs_activation activation, after;
+  // For HS_NORM_BACKWARD: if not null, `other` is the gradient of this maximum of the result.
+  const hs_pool* pool;
 } hs_norm;
 
 enum hs_operation {
-  HS_PACK,           // hs_conv: fills `packed`, hs_packed_bytes long and aligned to 64
-  HS_CONVOLVE,       // hs_conv
-  HS_WEIGHT_GRAD,    // hs_weight_grad
-  HS_POOL,           // hs_pool
-  HS_MAP,            // hs_map
-  HS_NORM,           // hs_norm
-  HS_NORM_BACKWARD,  // hs_norm
+  HS_PACK,             // hs_conv: fills `packed`, hs_packed_bytes long and aligned to 64
+  HS_CONVOLVE,         // hs_conv
+  HS_WEIGHT_GRAD,      // hs_weight_grad
+  HS_POOL,             // hs_pool
+  HS_POOL_BACKWARD,    // hs_pool with `choices`: from the gradient in `output` to that in `input`
+  HS_MAP,              // hs_map
+  HS_TO_PLANES,        // hs_map's two images alone: `output` is dense NCHW in FP32
+  HS_NORM_STATISTICS,  // hs_norm: from `input` to `mean` and `variance`
+  HS_NORM,             // hs_norm
+  HS_NORM_SUMS,        // hs_norm: from `input` and `other` to `weight_grad` and `bias_grad`
+  HS_NORM_BACKWARD,    // hs_norm, after HS_NORM_SUMS
 };
 
 typedef struct {

@@ -36,8 +36,8 @@ HS_INLINE Floats load(const Half* p, Lanes lanes) {
   if (HS_LIKELY(lanes.count == kLanes)) return load(p);
   __m128i bits = _mm_maskload_epi32(reinterpret_cast<const int*>(p), lanes.pair_mask());
   if (lanes.count % 2) {
-    const __m128i last = _mm_cmpeq_epi16(_mm_setr_epi16(1, 2, 3, 4, 5, 6, 7, 8),
-                                         _mm_set1_epi16(lanes.count));
+    const __m128i last =
+        _mm_cmpeq_epi16(_mm_setr_epi16(1, 2, 3, 4, 5, 6, 7, 8), _mm_set1_epi16(lanes.count));
     bits = _mm_blendv_epi8(bits, _mm_set1_epi16(p[lanes.count - 1].bits), last);
   }
   return _mm256_cvtph_ps(bits);
@@ -65,6 +65,18 @@ HS_INLINE void store(Half* p, Floats x, Lanes lanes) {
   Half values[kLanes];
   _mm_storeu_si128(reinterpret_cast<__m128i*>(values), bits);
   store_first(p, values, lanes.count);
+}
+
+HS_INLINE Ints load(const uint8_t* p) {
+  return Ints(_mm256_cvtepu8_epi32(_mm_loadl_epi64(reinterpret_cast<const __m128i*>(p))));
+}
+
+HS_INLINE void store(uint8_t* p, Ints x, Lanes lanes) {
+  const __m128i words =
+      _mm_packs_epi32(_mm256_castsi256_si128(__m256i(x)), _mm256_extracti128_si256(__m256i(x), 1));
+  uint8_t bytes[kLanes];
+  _mm_storel_epi64(reinterpret_cast<__m128i*>(bytes), _mm_packus_epi16(words, words));
+  HS_LIKELY(lanes.count == kLanes) ? void(memcpy(p, bytes, kLanes)) : store_first(p, bytes, lanes.count);
 }
 
 // Both return `b` if either is NaN.

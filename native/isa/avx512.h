@@ -35,6 +35,13 @@ HS_INLINE void store(Half* p, Floats x, Lanes lanes) {
   _mm256_mask_storeu_epi16(p, lanes.mask, _mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
 }
 
+HS_INLINE Ints load(const uint8_t* p) {
+  return Ints(_mm512_cvtepu8_epi32(_mm_loadu_si128(reinterpret_cast<const __m128i*>(p))));
+}
+HS_INLINE void store(uint8_t* p, Ints x, Lanes lanes) {
+  _mm_mask_storeu_epi8(p, lanes.mask, _mm512_cvtepi32_epi8(__m512i(x)));
+}
+
 HS_INLINE Floats max(Floats a, Floats b) { return _mm512_max_ps(a, b); }
 HS_INLINE Floats min(Floats a, Floats b) { return _mm512_min_ps(a, b); }
 HS_INLINE Floats sqrt(Floats x) { return _mm512_sqrt_ps(x); }

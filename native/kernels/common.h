@@ -67,7 +67,8 @@ HS_INLINE T* pixel_at(const hs_image& image, Size pixel) {
 inline hs_image group_of(hs_image image, int groups, int group) {
   image.channels /= groups;
   if (image.data) {
-    image.data = static_cast<char*>(image.data) + Size{group} * image.channels * element_bytes(image);
+    image.data =
+        static_cast<char*>(image.data) + Size{group} * image.channels * element_bytes(image);
   }
   return image;
 }
@@ -115,7 +116,8 @@ void run_tasks(const Kernel& kernel, int threads, char* workspace) {
     Arena arena(workspace + omp_get_thread_num() * bytes);
     const auto scratch = kernel.scratch(arena);
     // The first tasks go by thread number, so a thread meets again the data that it last wrote.
-    for (int task = omp_get_thread_num(); task < min(threads, tasks); task += omp_get_num_threads()) {
+    for (int task = omp_get_thread_num(); task < min(threads, tasks);
+         task += omp_get_num_threads()) {
       kernel.run(task, scratch);
     }
     for (int task; (task = __atomic_fetch_add(&next, 1, __ATOMIC_RELAXED)) < tasks;) {

@@ -15,7 +15,8 @@ class DepthwiseConv {
   DepthwiseConv(const hs_conv& conv, int threads)
       : conv_(conv),
         lines_(conv.output.batch * conv.output.height),
-        tasks_(task_count(lines_, divide_up(4096, conv.output.width * conv.output.channels), threads)) {}
+        tasks_(task_count(lines_, divide_up(4096, conv.output.width * conv.output.channels),
+                          threads)) {}
 
   int tasks() const { return tasks_; }
   NoScratch scratch(Arena&) const { return {}; }
@@ -51,21 +52,24 @@ class DepthwiseConv {
     const hs_window& w = conv_.window;
     const int width = conv_.output.width, n = line / conv_.output.height;
     const Lanes lanes(in.channels - c);
-    const float* weights = static_cast<const float*>(conv_.packed) + c / kLanes * PackFloat::vector_stride(conv_);
+    const float* weights =
+        static_cast<const float*>(conv_.packed) + c / kLanes * PackFloat::vector_stride(conv_);
     // Transposed, outputs one stride apart use the same taps on adjacent inputs.
-    const int out_step = conv_.transposed ? w.stride[1] : 1, in_step = conv_.transposed ? 1 : w.stride[1];
+    const int out_step = conv_.transposed ? w.stride[1] : 1,
+              in_step = conv_.transposed ? 1 : w.stride[1];
     const Size jump = Size{in_step} * in.pitch;
     for (int phase = 0; phase < out_step; ++phase) {
       for (int x = phase; x < width; x += kPixels * out_step) {
         Floats sums[kPixels] = {};
         for (int ky = 0, iy; ky < w.kernel[0]; ++ky) {
-          if (!source_of(0, line - n * conv_.output.height, ky, iy) || iy < 0 || iy >= in.height) continue;
+          if (!source_of(0, line - n * conv_.output.height, ky, iy) || iy < 0 || iy >= in.height)
+            continue;
           for (int kx = 0, ix; kx < w.kernel[1]; ++kx) {
             if (!source_of(1, x, kx, ix)) continue;
             const Floats weight = load(weights + (ky * w.kernel[1] + kx) * kLanes);
             const T* source = pixel_at<T>(in, pixel_index(in, n, iy, ix)) + c;
             if (HS_LIKELY(ix >= 0 && ix + (kPixels - 1) * in_step < in.width)) {
-              HS_UNROLL for (int p = 0; p < kPixels; ++p) sums[p] += weight * load(source + p * jump, lanes);
+    HS_UNROLL for (int p = 0; p < kPixels; ++p) sums[p] += weight * load(source + p * jump, lanes);
             } else {
               HS_UNROLL for (int p = 0; p < kPixels; ++p) {
                 if (unsigned(ix + p * in_step) < unsigned(in.width)) sums[p] += weight * load(source + p * jump, lanes);

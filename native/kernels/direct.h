@@ -100,7 +100,8 @@ class ScatterConv {
   int tasks() const { return conv_.groups * conv_.output.batch * bands_ * ranges_; }
 
   Scratch scratch(Arena& arena) const {
-    const int lines = min(conv_.input.height, divide_up(band_height_ + reach_, conv_.window.stride[0]));
+    const int lines =
+        min(conv_.input.height, divide_up(band_height_ + reach_, conv_.window.stride[0]));
     return {{arena, lines * conv_.input.width, weights_.blocks},
             arena.take<float>(Size{band_height_} * conv_.output.width * kPanel)};
   }
@@ -114,8 +115,8 @@ class ScatterConv {
     const hs_image &from = conv.input, &to = conv.output;
     const hs_window& w = conv.window;
 
-    const Range lines = inside(reach_ - w.padding[0] - band.begin, w.stride[0], from.height,
-                               band.size() + reach_);
+    const Range lines =
+        inside(reach_ - w.padding[0] - band.begin, w.stride[0], from.height, band.size() + reach_);
     const int first = pixel_index(from, n, lines.begin, 0);
     quantize_patches({from, kPointwise, from.height, from.width},
                      {first, first + lines.size() * from.width}, weights_.blocks,
@@ -123,7 +124,8 @@ class ScatterConv {
 
     for (int panel = panels.begin; panel < panels.end; ++panel) {
       clear(scratch.sums, Size{band.size()} * to.width * kPanel);
-      for (int tap = 0; tap < taps(w); ++tap) add_tap(group, panel, tap, band, lines.begin, scratch);
+      for (int tap = 0; tap < taps(w); ++tap)
+        add_tap(group, panel, tap, band, lines.begin, scratch);
       with_writers(conv, [&](auto writer_for) {
         const Size corner = pixel_index(to, n, band.begin, 0);
         for (int lane = 0; lane < weights_.columns_of(panel); lane += kLanes) {
@@ -153,7 +155,8 @@ class ScatterConv {
     const int step = w.stride[1] * kPanel;
     for (int y = ys.begin; y < ys.end; ++y) {
       const float* product = scratch.direct.products + ((y - ys.begin) * width + xs.begin) * kPanel;
-      float* sum = scratch.sums + (Size{top + y * w.stride[0]} * conv_.output.width + left) * kPanel +
+      float* sum = scratch.sums +
+                   (Size{top + y * w.stride[0]} * conv_.output.width + left) * kPanel +
                    xs.begin * step;
       for (int x = xs.begin; x < xs.end; ++x, product += kPanel, sum += step) {
         store(sum, load(sum) + load(product));

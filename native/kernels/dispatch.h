@@ -6,7 +6,7 @@
 #include "narrow.h"
 #include "norm.h"
 #include "partial_sums.h"
-#include "pixelwise.h"
+#include "pool.h"
 #include "weight_grad.h"
 #include "winograd.h"
 
@@ -30,12 +30,16 @@ class Launcher {
         return weight_grad(*static_cast<const hs_weight_grad*>(step.arguments));
       case HS_POOL:
         return start(Pool(*static_cast<const hs_pool*>(step.arguments), threads_));
+      case HS_POOL_BACKWARD:
+        return start(PoolBackward(*static_cast<const hs_pool*>(step.arguments), threads_));
       case HS_MAP:
         return start(Map(*static_cast<const hs_map*>(step.arguments), threads_));
+      case HS_TO_PLANES:
+        return start(ToPlanes(*static_cast<const hs_map*>(step.arguments), threads_));
       default:
         const BatchNorm norm(*static_cast<const hs_norm*>(step.arguments), threads_);
         char* buffers = arena_.take<char>(norm.workspace_bytes());
-        if (!measuring_) norm.run(step.operation == HS_NORM_BACKWARD, buffers);
+        if (!measuring_) norm.run(step.operation, buffers);
     }
   }
 
@@ -49,7 +53,9 @@ class Launcher {
     }
   }
 
-  void pack(const hs_conv& conv) { is_float(conv) ? start(PackFloat(conv)) : start(PackInt16(conv)); }
+  void pack(const hs_conv& conv) {
+    is_float(conv) ? start(PackFloat(conv)) : start(PackInt16(conv));
+  }
 
   void convolve(hs_conv conv) {
     if (!conv.packed) {
@@ -66,7 +72,8 @@ class Launcher {
       case HS_DEPTHWISE:
         return start(DepthwiseConv(conv, threads_));
       default:
-        if (conv.transposed && !is_pointwise(conv.window)) return start(ScatterConv(conv, threads_));
+        if (conv.transposed && !is_pointwise(conv.window))
+          return start(ScatterConv(conv, threads_));
         return start(DirectConv(conv, threads_));
     }
   }
@@ -87,8 +94,10 @@ class Launcher {
   template <class Kernel>
   void sum_in_parts(const hs_weight_grad& grad) {
     const Kernel kernel(grad, threads_);
-    const Size size = Size{grad.gradient.channels} * taps(grad.window) * (grad.input.channels / grad.groups);
-    const PartialSums sums{grad.result, arena_.take<float>((kernel.parts() - 1) * size), size, kernel.parts()};
+    const Size size =
+        Size{grad.gradient.channels} * taps(grad.window) * (grad.input.channels / grad.groups);
+    const PartialSums sums{grad.result, arena_.take<float>((kernel.parts() - 1) * size), size,
+                           kernel.parts()};
     start(IntoParts<Kernel>{kernel, sums});
     if (sums.parts > 1) start(sums);
   }

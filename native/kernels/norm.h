@@ -1,8 +1,8 @@
-// Batch norm and an activation in training, two passes each way. The backward pass recomputes
+// Batch norm and what follows it in training, two passes each way. The backward pass recomputes
 // the activation's input, so only the norm's own input is kept.
 #pragma once
 
-#include "activation.h"
+#include "pool.h"
 
 namespace {
 
@@ -13,7 +13,7 @@ class BatchNorm {
         count_(pixels(norm.input)),
         channels_(norm.input.channels),
         padded_(round_up(channels_, kLanes)),
-        run_(max(8, 4096 / padded_)),
+        run_(max(32, 4096 / padded_)),
         parts_(max(1, min(threads, Size{count_} * channels_ / 8192))) {}
 
   Size workspace_bytes() const {
@@ -22,13 +22,16 @@ class BatchNorm {
     return arena.used();
   }
 
-  void run(bool backward, char* workspace) const {
+  void run(int operation, char* workspace) const {
     Arena arena(workspace);
     const Buffers b = buffers(arena);
     with_type(norm_.input, [&](auto element) {
+      using T = decltype(element);
+      if (operation == HS_NORM_STATISTICS) return statistics<T>(b);
+      set_coefficients(b, operation == HS_NORM_BACKWARD);
       with_activation(norm_.activation, [&](auto function) {
-        using T = decltype(element);
-        backward ? run_backward<T>(b, function) : run_forward<T>(b, function);
+        if (operation == HS_NORM) return forward<T>(b, function);
+        operation == HS_NORM_SUMS ? gradient_sums<T>(b, function) : backward<T>(b, function);
       });
     });
   }
@@ -67,11 +70,18 @@ class BatchNorm {
     for (Size i = 0; i < Size{parts_} * 2 * padded_; ++i) sums[i] = 0;
     each_run([&](int part, int c, Range some) {
       const auto terms = terms_for(c);
-      Floats first = {}, second = {};
-      for (int pixel = some.begin; pixel < some.end; ++pixel) {
+      Two chains[4] = {};
+      const auto add = [&](Two& chain, int pixel) HS_LAMBDA {
         const Two two = terms(pixel);
-        first += two.first, second += two.second;
+        chain.first += two.first, chain.second += two.second;
+      };
+      int pixel = some.begin;
+      for (; pixel + 4 <= some.end; pixel += 4) {
+    HS_UNROLL for (int i = 0; i < 4; ++i) add(chains[i], pixel + i);
       }
+      for (; pixel < some.end; ++pixel) add(chains[0], pixel);
+      const Floats first = chains[0].first + chains[1].first + (chains[2].first + chains[3].first);
+      const Floats second = chains[0].second + chains[1].second + (chains[2].second + chains[3].second);
       double* sum = sums + Size{part} * 2 * padded_ + c;
       for (int i = 0; i < kLanes; ++i) sum[i] += first[i];
       for (int i = 0; i < kLanes; ++i) sum[padded_ + i] += second[i];
@@ -83,88 +93,111 @@ class BatchNorm {
 
   float reciprocal_spread(int c) const { return 1 / __builtin_sqrtf(norm_.variance[c] + norm_.eps); }
 
-  void set_coefficients(const Buffers& b) const {
+  void set_coefficients(const Buffers& b, bool backward) const {
     for (int c = 0; c < padded_; ++c) {
-      const bool real = c < channels_;
-      b.mean[c] = real ? norm_.mean[c] : 0;
-      b.scale[c] = real ? norm_.weight[c] * reciprocal_spread(c) : 0;
-      b.bias[c] = real ? norm_.bias[c] : 0;
-      b.offset[c] = b.tilt[c] = 0;
+      b.mean[c] = b.scale[c] = b.bias[c] = b.offset[c] = b.tilt[c] = 0;
+      if (c >= channels_) continue;
+      const float reciprocal = reciprocal_spread(c);
+      b.mean[c] = norm_.mean[c], b.scale[c] = norm_.weight[c] * reciprocal, b.bias[c] = norm_.bias[c];
+      if (!backward) continue;
+      b.offset[c] = norm_.bias_grad[c] / count_;
+      b.tilt[c] = norm_.weight_grad[c] * reciprocal / count_;
     }
   }
 
-  template <class T, class Function>
-  void run_forward(const Buffers& b, Function function) const {
-    const hs_image in = norm_.input, out = norm_.output;
+  // One vector of channels of the input.
+  template <class T>
+  struct Channels {
+    HS_INLINE Channels(const hs_image& input, const Buffers& b, int c)
+        : lanes(input.channels - c),
+          first(c),
+          image(input),
+          mean(load(b.mean + c)),
+          scale(load(b.scale + c)),
+          bias(load(b.bias + c)) {}
+    HS_INLINE Floats read(const hs_image& from, Size pixel) const {
+      return load(pixel_at<T>(from, pixel) + first, lanes);
+    }
+    HS_INLINE void write(const hs_image& to, Size pixel, Floats value) const {
+      store(pixel_at<T>(to, pixel) + first, value, lanes);
+    }
+    HS_INLINE Floats centred(Size pixel) const { return read(image, pixel) - mean; }
+    HS_INLINE Floats normalized(Floats centred) const { return centred * scale + bias; }
+
+    Lanes lanes;
+    int first;
+    hs_image image;
+    Floats mean, scale, bias;
+  };
+
+  template <class T>
+  void statistics(const Buffers& b) const {
     // Sums are taken about a rough mean, so that a large one does not swamp the variance.
     const int samples = min(count_, 16);
     for (int c = 0; c < channels_; c += kLanes) {
       Floats sum = {};
       for (int i = 0; i < samples; ++i) {
         const int pixel = (2 * i + 1) * Size{count_ - 1} / (2 * samples + 1);
-        sum += load(pixel_at<T>(in, pixel) + c, Lanes(channels_ - c));
+        sum += load(pixel_at<T>(norm_.input, pixel) + c, Lanes(channels_ - c));
       }
       store(b.mean + c, sum / float(samples));
     }
     reduce(b.sums, [&](int c) {
-      return [=, lanes = Lanes(channels_ - c), centre = load(b.mean + c)](int pixel) HS_LAMBDA {
-        const Floats x = load(pixel_at<T>(in, pixel) + c, lanes) - centre;
+      return [in = Channels<T>(norm_.input, b, c)](int pixel) HS_LAMBDA {
+        const Floats x = in.centred(pixel);
         return Two{x, x * x};
       };
     });
     for (int c = 0; c < channels_; ++c) {
-      const double shift = b.sums[c] / count_, variance = b.sums[padded_ + c] / count_ - shift * shift;
+      const double shift = b.sums[c] / count_;
+      const double variance = b.sums[padded_ + c] / count_ - shift * shift;
       norm_.mean[c] = b.mean[c] + shift;
       norm_.variance[c] = variance < 0 ? 0 : variance;
     }
-    set_coefficients(b);
+  }
+
+  template <class T, class Function>
+  void forward(const Buffers& b, Function function) const {
     each_run([&](int, int c, Range some) {
-      const Lanes lanes(channels_ - c);
-      const Floats mean = load(b.mean + c), scale = load(b.scale + c), bias = load(b.bias + c);
-      const hs_image from = in, to = out;
+      const Channels<T> in(norm_.input, b, c);
+      const hs_image output = norm_.output, residual = norm_.other;
       const Function activate = function;
+      const Leaky after{norm_.after.function == HS_LEAKY ? norm_.after.slope : 1};
       for (int pixel = some.begin; pixel < some.end; ++pixel) {
-        const Floats x = load(pixel_at<T>(from, pixel) + c, lanes) - mean;
-        store(pixel_at<T>(to, pixel) + c, activate(x * scale + bias), lanes);
+        const Floats y = activate(in.normalized(in.centred(pixel)));
+        in.write(output, pixel, residual.data ? after(y + in.read(residual, pixel)) : y);
       }
     });
   }
 
   template <class T, class Function>
-  void run_backward(const Buffers& b, Function function) const {
-    const hs_image in = norm_.input, gradient = norm_.gradient;
-    set_coefficients(b);
-    // The centred input, and the gradient at the activation's input.
-    const auto reader_for = [&](int c) HS_LAMBDA {
-      return [=, lanes = Lanes(channels_ - c), mean = load(b.mean + c), scale = load(b.scale + c),
-              bias = load(b.bias + c)](int pixel) HS_LAMBDA {
-        const Floats x = load(pixel_at<T>(in, pixel) + c, lanes) - mean;
-        const Floats g = load(pixel_at<T>(gradient, pixel) + c, lanes);
-        return Two{x, g * function.derivative(x * scale + bias)};
-      };
-    };
+  void gradient_sums(const Buffers& b, Function function) const {
     reduce(b.sums, [&](int c) {
-      return [read = reader_for(c)](int pixel) HS_LAMBDA {
-        const auto [x, g] = read(pixel);
+      return [=, in = Channels<T>(norm_.input, b, c), gradient = norm_.other](int pixel) HS_LAMBDA {
+        const Floats x = in.centred(pixel);
+        const Floats g = in.read(gradient, pixel) * function.derivative(in.normalized(x));
         return Two{g, g * x};
       };
     });
     for (int c = 0; c < channels_; ++c) {
-      const double reciprocal = reciprocal_spread(c);
       norm_.bias_grad[c] = b.sums[c];
-      norm_.weight_grad[c] = b.sums[padded_ + c] * reciprocal;
-      b.offset[c] = b.sums[c] / count_;
-      b.tilt[c] = b.sums[padded_ + c] * reciprocal * reciprocal / count_;
+      norm_.weight_grad[c] = b.sums[padded_ + c] * reciprocal_spread(c);
     }
+  }
+
+  template <class T, class Function>
+  void backward(const Buffers& b, Function function) const {
     each_run([&](int, int c, Range some) {
-      const auto read = reader_for(c);
-      const Lanes lanes(channels_ - c);
-      const Floats scale = load(b.scale + c), offset = load(b.offset + c), tilt = load(b.tilt + c);
-      const hs_image to = norm_.output;
-      for (int pixel = some.begin; pixel < some.end; ++pixel) {
-        const auto [x, g] = read(pixel);
-        store(pixel_at<T>(to, pixel) + c, (g - offset - x * tilt) * scale, lanes);
-      }
+      const Channels<T> in(norm_.input, b, c);
+      const Floats offset = load(b.offset + c), tilt = load(b.tilt + c);
+      const hs_image output = norm_.output, gradient = norm_.other;
+      const auto write = [&, function](Size pixel, Floats g) HS_LAMBDA {
+        const Floats x = in.centred(pixel);
+        g *= function.derivative(in.normalized(x));
+        in.write(output, pixel, (g - offset - x * tilt) * in.scale);
+      };
+      if (norm_.pool) return spread_gradient<T>(*norm_.pool, gradient, c, some, write);
+      for (int pixel = some.begin; pixel < some.end; ++pixel) write(pixel, in.read(gradient, pixel));
     });
   }
 

@@ -38,7 +38,7 @@ inline void load_transposed(const float* source, Size stride, int count, int dep
   for (int k = 0; k < depth; k += kLanes) {
     const Lanes lanes(depth - k);
     Floats v[kLanes];
-    HS_UNROLL for (int i = 0; i < kLanes; ++i) {
+  HS_UNROLL for (int i = 0; i < kLanes; ++i) {
       v[i] = i < count ? load(source + i * stride + k, lanes) : Floats{};
     }
     transpose(v);

@@ -65,7 +65,8 @@ struct Patches {
         int ix = left + kx * gap;
         const T* source = pixel_at<T>(image, pixel_index(image, n, iy, ix)) + c;
         float* target = out + k;
-        for (int i = 0; i < count; ++i, ix += step, source += step * image.pitch, target += stride) {
+        for (int i = 0; i < count;
+             ++i, ix += step, source += step * image.pitch, target += stride) {
           if (HS_LIKELY(row_inside && ix >= 0 && ix + span <= image.width)) {
             widen(source, length, target);
             continue;

@@ -1,4 +1,5 @@
-// The layers between convolutions: pooling, and copying with a sum, an activation or enlargement.
+// Work that goes line by line, and the plainest of it: a copy with a sum, an activation or
+// enlargement.
 #pragma once
 
 #include "activation.h"
@@ -30,55 +31,13 @@ class ByLines {
   int lines_, tasks_;
 };
 
-class Pool : public ByLines {
- public:
-  Pool(const hs_pool& pool, int threads) : ByLines(pool.output, threads), pool_(pool) {}
-
-  void run(int task, NoScratch) const {
-    each_line(task, pool_.input, pool_.output, [&](auto in, auto out, int line) {
-      pool_line<decltype(in), decltype(out)>(line);
-    });
-  }
-
- private:
-  template <class In, class Out>
-  void pool_line(int line) const {
-    const hs_image in = pool_.input, out = pool_.output;
-    const hs_window w = pool_.window;
-    const bool mean = pool_.mean;
-    const int n = line / out.height, top = line % out.height * w.stride[0] - w.padding[0];
-    const Range ys{int(max(top, 0)), int(min(top + w.kernel[0], in.height))};
-    for (int x = 0; x < out.width; ++x) {
-      const int left = x * w.stride[1] - w.padding[1];
-      const Range xs{int(max(left, 0)), int(min(left + w.kernel[1], in.width))};
-      Out* target = pixel_at<Out>(out, Size{line} * out.width + x);
-      for (int c = 0; c < in.channels; c += kLanes) {
-        const Lanes lanes(in.channels - c);
-        Floats sum = {}, peak = broadcast(-__builtin_inff());
-        for (int y = ys.begin; y < ys.end; ++y) {
-          const In* source = pixel_at<In>(in, pixel_index(in, n, y, xs.begin)) + c;
-          for (int i = 0; i < xs.size(); ++i, source += in.pitch) {
-            const Floats value = load(source, lanes);
-            sum += value, peak = max(peak, value);
-          }
-        }
-        // The sum carries the NaN that the maximum would drop.
-        store(target + c, mean ? sum / float(ys.size() * xs.size()) : sum == sum ? peak : sum, lanes);
-      }
-    }
-  }
-
-  hs_pool pool_;
-};
-
 class Map : public ByLines {
  public:
   Map(const hs_map& map, int threads) : ByLines(map.output, threads), map_(map) {}
 
   void run(int task, NoScratch) const {
-    each_line(task, map_.input, map_.output, [&](auto in, auto out, int line) {
-      map_line<decltype(in), decltype(out)>(line);
-    });
+    each_line(task, map_.input, map_.output,
+              [&](auto in, auto out, int line) { map_line<decltype(in), decltype(out)>(line); });
   }
 
  private:
@@ -101,6 +60,45 @@ class Map : public ByLines {
   }
 
   hs_map map_;
+};
+
+// Tasks are images x ranges of channels.
+class ToPlanes {
+ public:
+  ToPlanes(const hs_map& map, int threads)
+      : map_(map),
+        area_(map.input.height * map.input.width),
+        vectors_(divide_up(map.input.channels, kLanes)),
+        ranges_(task_count(vectors_, divide_up(512, area_), threads)) {}
+  int tasks() const { return map_.input.batch * ranges_; }
+  NoScratch scratch(Arena&) const { return {}; }
+
+  void run(int task, NoScratch) const {
+    const hs_image in = map_.input;
+    const Range vectors = share(vectors_, ranges_, task % ranges_);
+    const Size n = task / ranges_;
+    with_type(in, [&](auto element) {
+      for (int c = vectors.begin * kLanes; c < vectors.end * kLanes; c += kLanes) {
+        const Lanes channels(in.channels - c);
+        float* planes = static_cast<float*>(map_.output.data) + (n * in.channels + c) * area_;
+        for (int first = 0; first < area_; first += kLanes) {
+          Floats v[kLanes];
+    HS_UNROLL for (int i = 0; i < kLanes; ++i) {
+            const Size pixel = n * area_ + min(first + i, area_ - 1);
+            v[i] = load(pixel_at<decltype(element)>(in, pixel) + c, channels);
+          }
+          transpose(v);
+          HS_UNROLL for (int i = 0; i < kLanes; ++i) {
+            if (c + i < in.channels) store(planes + Size{i} * area_ + first, v[i], Lanes(area_ - first));
+          }
+        }
+      }
+    });
+  }
+
+ private:
+  hs_map map_;
+  int area_, vectors_, ranges_;
 };
 
 }  // namespace

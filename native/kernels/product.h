@@ -25,7 +25,9 @@ struct Blocks {
 struct Segment {
   static Size words(int depth) { return Size{kPanel} * (1 + round_up(depth, 4) / 2); }
   // The segments of all blocks, end to end.
-  static Size words(Blocks blocks) { return words(blocks.depth) + Size{kPanel} * (blocks.count - 1); }
+  static Size words(Blocks blocks) {
+    return words(blocks.depth) + Size{kPanel} * (blocks.count - 1);
+  }
 
   // Fills kLanes columns from `column` on.
   void quantize(int column, float* values, Size stride, int depth, float limit) const {
@@ -68,7 +70,7 @@ void multiply_tile(const Tile& tile) {
   for (int left = tile.pairs; left > 0;) {
     const int run = Form == Layout::kChunked ? min(left, kLanes) : left;
     for (const Ints* end = b + 2 * run; b != end;) {
-      HS_UNROLL for (int pair = 0; pair < 2; ++pair) {
+  HS_UNROLL for (int pair = 0; pair < 2; ++pair) {
         if (pair == 0 || kLanes > 8) __builtin_prefetch(ahead + pair * ahead_step, 0, 2);
         const Ints columns[2] = {b[0], b[Vectors - 1]};
         HS_UNROLL for (int r = 0; r < Height; ++r) {

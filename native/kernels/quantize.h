@@ -18,11 +18,14 @@ constexpr float kWeightLimit = 65500;
 constexpr float kEvenLimit = 46320;
 constexpr float kElementLimit = 32760;
 
-// Outside these norms a sum of squares leaves FP32, so the values are first moved by a power of two.
+// Outside these norms a sum of squares leaves FP32, so the values are first moved by a power of
+// two.
 constexpr float kTinyNorm = 0x1p-40f, kHugeNorm = 0x1p50f, kShift = 0x1p85f;
 
 HS_INLINE Floats shift_for(Floats size) {
-  return size < kTinyNorm ? broadcast(kShift) : size > kHugeNorm ? broadcast(1 / kShift) : broadcast(1.f);
+  return size < kTinyNorm   ? broadcast(kShift)
+         : size > kHugeNorm ? broadcast(1 / kShift)
+                            : broadcast(1.f);
 }
 
 // Where quantize_rows writes. A row is cut into chunks of one vector: kLanes pairs.
@@ -35,7 +38,7 @@ struct RowTarget {
 HS_INLINE Floats row_norms(const float* values, Size stride, int rows, int depth) {
   Floats squares[kLanes] = {};
   for (int k = 0; k < depth; k += kLanes) {
-    HS_UNROLL for (int r = 0; r < kLanes; ++r) {
+  HS_UNROLL for (int r = 0; r < kLanes; ++r) {
       if (r >= rows) break;
       const Floats x = load(values + r * stride + k);
       squares[r] += x * x;

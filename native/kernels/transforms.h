@@ -33,7 +33,8 @@ struct Winograd4 {
   static constexpr int kOut = 4, kIn = 6;
   static constexpr float a = 0.625f, b = 1.5f, a2 = a * a, b2 = b * b;
   // The reciprocals of Lagrange's denominators.
-  static constexpr float n0 = 1 / (a2 * b2), na = 0.5f / (a2 * (a2 - b2)), nb = 0.5f / (b2 * (b2 - a2));
+  static constexpr float n0 = 1 / (a2 * b2), na = 0.5f / (a2 * (a2 - b2)),
+                         nb = 0.5f / (b2 * (b2 - a2));
 
   HS_INLINE static void input(const Floats* d, Floats* v) {
     const Floats even_a = d[4] - b2 * d[2], odd_a = d[3] - b2 * d[1];

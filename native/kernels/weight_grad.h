@@ -54,7 +54,8 @@ class WinogradSource {
     read<kOut, Form::output_adjoint>(grad_.gradient, kPointwise.padding, tiles, filters, values);
   }
 
-  HS_INLINE void write(const float* product, Size stride, int column, float* filter, bool add) const {
+  HS_INLINE void write(const float* product, Size stride, int column, float* filter,
+                       bool add) const {
     const Lanes lanes(columns() - column);
     const Size channels = columns();
     transform<kIn, 3, Form::filter_adjoint>(
@@ -120,10 +121,11 @@ class WeightGrad {
   int tasks() const { return parts_ * grad_.groups * ranges_; }
 
   Scratch scratch(Arena& arena) const {
-    return {arena.take<float>(kPositions * kPlane),
-            arena.take<int32_t>(kPositions * round_ * gradient_words()),
-            arena.take<int32_t>(Source::kWidth / kPanel * kPositions * round_ * Segment::words(kTerms)),
-            arena.take<float>(kPositions * kProductStride)};
+    return {
+        arena.take<float>(kPositions * kPlane),
+        arena.take<int32_t>(kPositions * round_ * gradient_words()),
+        arena.take<int32_t>(Source::kWidth / kPanel * kPositions * round_ * Segment::words(kTerms)),
+        arena.take<float>(kPositions * kProductStride)};
   }
 
   // Tasks are numbered by part first.
@@ -168,16 +170,20 @@ class WeightGrad {
     one.gradient = group_of(one.gradient, one.groups, group);
     return Source(one);
   }
-  Size filter_size() const { return Size{taps(grad_.window)} * (grad_.input.channels / grad_.groups); }
+  Size filter_size() const {
+    return Size{taps(grad_.window)} * (grad_.input.channels / grad_.groups);
+  }
   Size gradient_words() const { return (1 + kTerms / 2) * filter_stride_; }
   int32_t* gradient_at(const Scratch& scratch, int position, int block) const {
     return scratch.gradient + (position * round_ + block) * gradient_words();
   }
   int32_t* input_at(const Scratch& scratch, int panel, int position, int block) const {
-    return scratch.input + ((panel * kPositions + position) * round_ + block) * Segment::words(kTerms);
+    return scratch.input +
+           ((panel * kPositions + position) * round_ + block) * Segment::words(kTerms);
   }
 
-  void quantize_gradient(const Source& source, Round terms, Range filters, const Scratch& scratch) const {
+  void quantize_gradient(const Source& source, Round terms, Range filters,
+                         const Scratch& scratch) const {
     for (int block = 0; block < terms.blocks; ++block) {
       const Range some = terms[block];
       for (int first = filters.begin; first < filters.end; first += Source::kWidth) {
@@ -186,8 +192,8 @@ class WeightGrad {
         for (int position = 0; position < kPositions; ++position) {
           for (int lane = 0; lane < count; lane += kLanes) {
             int32_t* out = gradient_at(scratch, position, block) + first - filters.begin + lane;
-            quantize_columns(scratch.values + position * kPlane + lane, Source::kStride, some.size(),
-                             kEvenLimit, out + filter_stride_, filter_stride_,
+            quantize_columns(scratch.values + position * kPlane + lane, Source::kStride,
+                             some.size(), kEvenLimit, out + filter_stride_, filter_stride_,
                              reinterpret_cast<float*>(out));
           }
         }
@@ -195,15 +201,16 @@ class WeightGrad {
     }
   }
 
-  void quantize_input(const Source& source, Round terms, Range columns, const Scratch& scratch) const {
+  void quantize_input(const Source& source, Round terms, Range columns,
+                      const Scratch& scratch) const {
     for (int block = 0; block < terms.blocks; ++block) {
       const Range some = terms[block];
       source.read_input(some, columns, scratch.values);
       for (int position = 0; position < kPositions; ++position) {
         for (int lane = 0; lane < columns.size(); lane += kLanes) {
           const Segment segment{input_at(scratch, lane / kPanel, position, block)};
-          segment.quantize(lane % kPanel, scratch.values + position * kPlane + lane, Source::kStride,
-                           some.size(), kEvenLimit);
+          segment.quantize(lane % kPanel, scratch.values + position * kPlane + lane,
+                           Source::kStride, some.size(), kEvenLimit);
         }
       }
     }
@@ -218,9 +225,11 @@ class WeightGrad {
         const int depth = terms[block].size();
         for (int position = 0; position < kPositions; ++position) {
           const int32_t* gradient = gradient_at(scratch, position, block) + some.begin;
-          const Rows rows{gradient + filter_stride_, reinterpret_cast<const float*>(gradient), filter_stride_};
-          multiply<Layout::kByPair>(rows, some.size(), input_at(scratch, panel, position, block), depth,
-                                    columns, scratch.products + position * kProductStride, block > 0);
+          const Rows rows{gradient + filter_stride_, reinterpret_cast<const float*>(gradient),
+                          filter_stride_};
+          multiply<Layout::kByPair>(rows, some.size(), input_at(scratch, panel, position, block),
+                                    depth, columns, scratch.products + position * kProductStride,
+                                    block > 0);
         }
       }
       for (int row = 0; row < some.size(); ++row) {

@@ -39,10 +39,9 @@ class WinogradConv {
     with_type(conv.input, [&](auto element) { read<decltype(element)>(conv, task.rows, scratch); });
     for (int panel = task.panels.begin; panel < task.panels.end; ++panel) {
       for (int position = 0; position < kPositions; ++position) {
-        scratch.tiles.multiply_panel(position, {0, task.rows.size()},
-                                     weights_.at(task.group, panel, position),
-                                     weights_.columns_of(panel),
-                                     scratch.products + position * product_stride_);
+        scratch.tiles.multiply_panel(
+            position, {0, task.rows.size()}, weights_.at(task.group, panel, position),
+            weights_.columns_of(panel), scratch.products + position * product_stride_);
       }
       with_writers(conv, [&](auto writer_for) {
         for (int lane = 0; lane < weights_.columns_of(panel); lane += kLanes) {
@@ -56,8 +55,10 @@ class WinogradConv {
   // Small weights stay in the core's own cache, next to few tiles. Large ones stream past, and
   // each pass over them should serve many tiles.
   int most_tiles() const {
-    const Size tile_bytes = kPositions * (2 * round_up(weights_.blocks.depth, 2 * kLanes) + 4 * kPanel);
-    if (weights_.bytes(1) <= 320 << 10) return round_up(divide_up(160 << 10, tile_bytes), kTileRows);
+    const Size tile_bytes =
+        kPositions * (2 * round_up(weights_.blocks.depth, 2 * kLanes) + 4 * kPanel);
+    if (weights_.bytes(1) <= 320 << 10)
+      return round_up(divide_up(160 << 10, tile_bytes), kTileRows);
     return max(64, (640 << 10) / tile_bytes);
   }
 
@@ -93,7 +94,8 @@ class WinogradConv {
           [&](int y, int x) HS_LAMBDA { return load(products + (y * kIn + x) * stride); },
           [&](int y, int x, Floats value) HS_LAMBDA {
             writer.prefetch(next + y * image.width + x);
-            if (HS_LIKELY(y < rows && x < columns)) writer.write(pixel + y * image.width + x, value);
+            if (HS_LIKELY(y < rows && x < columns))
+              writer.write(pixel + y * image.width + x, value);
           });
     }
   }

@@ -92,7 +92,9 @@ def cases(draw, algorithm):
 @given(data=st.data(), half=st.booleans(), threads=st.integers(1, 3))
 def test_all_three_products_match_float64(algorithm, data, half, threads):
     g, batch, size = data.draw(cases(algorithm))
+    layout = data.draw(st.sampled_from([torch.contiguous_format, torch.channels_last]))
     tensors = operands(g, batch, size, torch.float16 if half else torch.float32)
+    tensors = [tensor.contiguous(memory_format=layout) for tensor in tensors]
     with forcing(algorithm, threads):
         assert errors(g, *tensors, bias=torch.randn(g.filters)).max() < 1.5e-3
 

@@ -3,13 +3,16 @@
 from halfstep.kernels.cpu.algorithms import kernel_name, slower_than_fp32
 from halfstep.kernels.cpu.conv import conv2d, conv2d_input_grad, conv2d_weight_grad
 from halfstep.kernels.cpu.library import Status, status
+from halfstep.kernels.cpu.norm import bias_grad, keep
 from halfstep.kernels.cpu.self_check import unsupported
 
 __all__ = [
     "Status",
+    "bias_grad",
     "conv2d",
     "conv2d_input_grad",
     "conv2d_weight_grad",
+    "keep",
     "kernel_name",
     "slower_than_fp32",
     "status",

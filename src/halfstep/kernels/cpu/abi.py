@@ -1,11 +1,13 @@
 """`native/halfstep.h` as ctypes declarations."""
 
-from ctypes import Structure, c_float, c_int32, c_int64, c_void_p
+from collections.abc import Sequence
+from ctypes import POINTER, Structure, c_float, c_int32, c_int64, c_void_p
 from enum import IntEnum
 
 import torch
 from torch import Tensor
 
+from halfstep.kernels.cpu.pages import in_huge_pages
 from halfstep.kernels.geometry import Geometry
 
 ISAS = ("avx2", "avx512", "avx512-vnni")
@@ -27,9 +29,13 @@ class Operation(IntEnum):
     CONVOLVE = 1
     WEIGHT_GRAD = 2
     POOL = 3
-    MAP = 4
-    NORM = 5
-    NORM_BACKWARD = 6
+    POOL_BACKWARD = 4
+    MAP = 5
+    TO_PLANES = 6
+    NORM_STATISTICS = 7
+    NORM = 8
+    NORM_SUMS = 9
+    NORM_BACKWARD = 10
 
 
 def _fields(kind: type, names: str) -> list[tuple[str, type]]:
@@ -52,7 +58,7 @@ class Conv(Structure):
     _fields_ = (
         *_fields(Image, "input output"),
         ("window", Window),
-        *_fields(c_int32, "groups algorithm transposed"),
+        *_fields(c_int32, "groups algorithm transposed planar"),
         *_fields(c_void_p, "weights packed bias"),
         ("activation", Activation),
         ("residual", Image),
@@ -70,7 +76,12 @@ class WeightGrad(Structure):
 
 
 class Pool(Structure):
-    _fields_ = (*_fields(Image, "input output"), ("window", Window), ("mean", c_int32))
+    _fields_ = (
+        *_fields(Image, "input output"),
+        ("window", Window),
+        ("mean", c_int32),
+        *_fields(c_void_p, "choices signs"),
+    )
 
 
 class Map(Structure):
@@ -83,10 +94,11 @@ class Map(Structure):
 
 class Norm(Structure):
     _fields_ = (
-        *_fields(Image, "input output gradient"),
+        *_fields(Image, "input output other"),
         *_fields(c_void_p, "weight bias mean variance weight_grad bias_grad"),
         ("eps", c_float),
-        ("activation", Activation),
+        *_fields(Activation, "activation after"),
+        ("pool", POINTER(Pool)),
     )
 
 
@@ -126,3 +138,12 @@ def dense(tensor: Tensor) -> Tensor:
     if tensor.dtype not in TYPES:
         tensor = tensor.float()
     return tensor.contiguous(memory_format=torch.channels_last)
+
+
+def empty(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    new = torch.empty(shape, dtype=dtype, device="cpu", memory_format=torch.channels_last)
+    return in_huge_pages(new)
+
+
+def empty_bytes(count: int) -> Tensor:
+    return in_huge_pages(torch.empty(count, dtype=torch.uint8, device="cpu"))

@@ -1,6 +1,6 @@
 """Which algorithm a convolution gets, and whether it beats FP32.
 
-Both are rules of the shapes alone, fitted to `benchmarks.layers`. Timing them on the spot would
+In training both are rules of the shapes alone, fitted to `benchmarks.layers`. Timing them on the spot would
 let a busy machine change a plan, and with it the result of a seeded run.
 """
 
@@ -13,7 +13,7 @@ from halfstep.kernels.geometry import Geometry
 InputShape = tuple[int, ...]
 """(batch, channels, height, width)"""
 
-_NAMES = {
+NAMES = {
     Algorithm.DIRECT: "int16 direct",
     Algorithm.WINOGRAD_2: "int16 Winograd 2x2",
     Algorithm.WINOGRAD_4: "int16 Winograd 4x4",
@@ -30,10 +30,10 @@ def _is_depthwise(g: Geometry) -> bool:
     return g.groups == g.channels == g.filters > 1
 
 
-def _by_cost(g: Geometry, shape: InputShape, weight_cost: int) -> Algorithm:
-    """The cheapest integer algorithm, in products for each pair of channel and filter."""
+def _costs(g: Geometry, shape: InputShape, weight_cost: int) -> dict[Algorithm, int]:
+    """Of each integer algorithm, cheapest first, in products for one channel and one filter."""
     if (g.kernel, g.stride, g.dilation) != ((3, 3), (1, 1), (1, 1)):
-        return Algorithm.DIRECT
+        return {Algorithm.DIRECT: 1}
     height, width = g.output_size(*shape[2:])
     costs = {
         algorithm: positions * (shape[0] * ceil(height / side) * ceil(width / side) + weight_cost)
@@ -43,17 +43,31 @@ def _by_cost(g: Geometry, shape: InputShape, weight_cost: int) -> Algorithm:
             (Algorithm.WINOGRAD_4, 4, 36),
         )
     }
-    return min(costs, key=costs.__getitem__)
+    return dict(sorted(costs.items(), key=lambda item: item[1]))
+
+
+def _by_cost(g: Geometry, shape: InputShape, weight_cost: int) -> Algorithm:
+    return next(iter(_costs(g, shape, weight_cost)))
+
+
+def _float_algorithm(g: Geometry) -> Algorithm | None:
+    if _is_depthwise(g):
+        return Algorithm.DEPTHWISE
+    narrow = g.channels <= 4 and g.groups == 1 and g.dilation == (1, 1)
+    return Algorithm.NARROW if narrow else None
+
+
+def contenders(g: Geometry, shape: InputShape) -> list[Algorithm]:
+    """For weights that are packed once: the algorithms worth timing, the likeliest first."""
+    if algorithm := _float_algorithm(g):
+        return [algorithm]
+    costs = _costs(g, shape, _FETCH_COST)
+    return [each for each, cost in costs.items() if cost < 1.35 * min(costs.values())]
 
 
 @lru_cache(maxsize=4096)
-def forward(g: Geometry, shape: InputShape, packed: bool = False) -> Algorithm:
-    """`packed`: the weights were prepared once, for many calls."""
-    if _is_depthwise(g):
-        return Algorithm.DEPTHWISE
-    if g.channels <= 4 and g.groups == 1 and g.dilation == (1, 1):
-        return Algorithm.NARROW
-    return _by_cost(g, shape, _FETCH_COST if packed else _PACK_COST)
+def forward(g: Geometry, shape: InputShape) -> Algorithm:
+    return _float_algorithm(g) or _by_cost(g, shape, _PACK_COST)
 
 
 @lru_cache(maxsize=4096)
@@ -69,9 +83,9 @@ def weight_grad(g: Geometry, shape: InputShape) -> Algorithm:
     return Algorithm.DIRECT if g.channels // g.groups < 8 else _by_cost(g, shape, 8)
 
 
-def kernel_name(g: Geometry, shape: InputShape, packed: bool = False) -> str:
+def kernel_name(g: Geometry, shape: InputShape) -> str:
     """What the forward product runs on."""
-    return _NAMES[forward(g, tuple(shape), packed)]
+    return NAMES[forward(g, tuple(shape))]
 
 
 def slower_than_fp32(g: Geometry, input_shape: InputShape, training: bool) -> str | None:

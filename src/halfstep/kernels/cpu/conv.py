@@ -45,6 +45,8 @@ def _weight_shape(g: Geometry) -> tuple[int, ...]:
 
 
 def _empty(like: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    if like.is_cpu:
+        return abi.empty(shape, dtype)
     return torch.empty(shape, dtype=dtype, device=like.device, memory_format=torch.channels_last)
 
 
@@ -83,13 +85,17 @@ def _convolve(
     _require("input channels", source.shape[1:2], [g.filters if transposed else g.channels])
     if not target.numel():
         return target
-    source, weight = abi.dense(source), abi.dense(weight.float())
     if transposed:
         algorithm = algorithms.input_grad(g, target.shape)
     else:
         algorithm = algorithms.forward(g, source.shape)
+    planar = algorithm == abi.Algorithm.NARROW and source.is_contiguous()
+    if not planar or source.dtype not in abi.TYPES:
+        source, planar = abi.dense(source), False
+    weight = abi.dense(weight.float())
     images = abi.image(source), abi.image(target)
-    call = abi.Conv(*images, abi.window(g), g.groups, algorithm, transposed, weight.data_ptr())
+    call = abi.Conv(*images, abi.window(g), g.groups, algorithm, transposed, planar)
+    call.weights = weight.data_ptr()
     if bias is not None:
         _require("a bias of shape", bias.shape, [g.filters])
         bias = bias.float().contiguous()

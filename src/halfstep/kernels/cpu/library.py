@@ -14,6 +14,7 @@ from pathlib import Path
 import torch
 
 from halfstep.kernels.cpu import abi
+from halfstep.kernels.geometry import Geometry
 
 _PATH = Path(__file__).with_name("libhalfstep.so")
 _thread = threading.local()
@@ -91,10 +92,6 @@ def _code(isa: str | None) -> int:
     return abi.ISAS.index(isa)
 
 
-def packed_bytes(conv: abi.Conv, isa: str | None = None) -> int:
-    return _checked(_library().hs_packed_bytes(_code(isa), conv))
-
-
 class Steps:
     """Calls that run one after another without returning to Python."""
 
@@ -112,10 +109,27 @@ class Steps:
         context = getattr(_thread, "context", None) or abi.Context()
         context.isa, context.threads = self._isa, torch.get_num_threads()
         while needed := _checked(_library().hs_run(context, self._steps, len(self._steps))):
-            _thread.workspace = torch.empty(needed, dtype=torch.uint8, device="cpu")
+            _thread.workspace = abi.empty_bytes(needed)
             context.workspace, context.workspace_bytes = _thread.workspace.data_ptr(), needed
             _thread.context = context
 
 
 def run(operation: abi.Operation, arguments: Structure) -> None:
     Steps([(operation, arguments)])()
+
+
+def pack(
+    weight: torch.Tensor, g: Geometry, shape: Sequence[int], algorithm: abi.Algorithm
+) -> tuple[abi.Conv, torch.Tensor]:
+    """A call for inputs of `shape` that lacks only their addresses, and the weights it points to."""
+    batch, _, height, width = shape
+    half = abi.TYPES[torch.float16]
+    source = abi.Image(None, half, batch, height, width, g.channels, g.channels)
+    target = abi.Image(None, half, batch, *g.output_size(height, width), g.filters, g.filters)
+    call = abi.Conv(source, target, abi.window(g), g.groups, algorithm)
+    size = _checked(_library().hs_packed_bytes(_code(None), call))
+    weight, packed = abi.dense(weight.float()), abi.empty_bytes(size)
+    call.weights, call.packed = weight.data_ptr(), packed.data_ptr()
+    run(abi.Operation.PACK, call)
+    call.weights = None
+    return call, packed

@@ -1,0 +1,94 @@
+"""One step of a schedule as calls of the native library."""
+
+from collections.abc import Mapping
+from ctypes import Structure
+
+import torch
+from torch import Tensor
+
+from halfstep.engine.cpu.products import Product
+from halfstep.graph import ops
+from halfstep.graph.schedule import Step
+from halfstep.kernels.cpu import abi
+from halfstep.kernels.cpu.abi import Operation
+from halfstep.kernels.cpu.pool import Pooling
+
+Call = tuple[Operation, Structure]
+
+
+def image(view: Tensor) -> abi.Image:
+    return abi.image(view, pitch=view.stride(3))
+
+
+def lower(step: Step, views: Mapping[str, Tensor], product: Product | None) -> list[Call] | None:
+    """None if PyTorch has to run the step. No calls if the arena's layout already does its work."""
+    op, output = step.node.op, views[step.output]
+    inputs = [views[name] for name in step.node.inputs]
+    if product:
+        return [_convolve(step, views, product)]
+    if any(view.dim() != 4 or view.dtype not in abi.TYPES for view in (*inputs, output)):
+        return None
+    x = inputs[0]
+    match op:
+        case ops.Concat():
+            return _concatenate(op, inputs, output)
+        case ops.Pool():
+            return [_pool(Pooling(op.kernel, op.stride, op.padding), x, output, op.mode == "mean")]
+        case ops.GlobalPool():
+            return [_pool(Pooling((x.shape[2], x.shape[3]), (1, 1)), x, output, mean=True)]
+        case ops.Upsample(scale=1):
+            return _map(x, output, factor=op.factor)
+        case ops.Activation():
+            return _map(x, output, activation=op)
+        case ops.Add() if len(inputs) == 2 and _alike(*inputs):
+            return _map(x, output, inputs[1], activation=op.activation)
+    return None
+
+
+def to_planes(view: Tensor, result: Tensor) -> Call:
+    return Operation.TO_PLANES, abi.Map(image(view), abi.image(result), factor=1)
+
+
+def _alike(a: Tensor, b: Tensor) -> bool:
+    return a.shape == b.shape and a.dtype == b.dtype
+
+
+def _convolve(step: Step, views: Mapping[str, Tensor], product: Product) -> Call:
+    call = abi.Conv.from_buffer_copy(product.call)
+    call.input, call.output = image(views[step.node.inputs[0]]), image(views[step.output])
+    after = abi.activation(step.after.function, step.after.slope)
+    if step.residual is not None:
+        call.residual, call.after = image(views[step.residual]), after
+    elif step.after != ops.LINEAR:
+        call.activation = after
+    return Operation.CONVOLVE, call
+
+
+def _pool(pooling: Pooling, x: Tensor, output: Tensor, mean: bool) -> Call:
+    call = pooling.call(image(x), image(output))
+    call.mean = mean
+    return Operation.POOL, call
+
+
+def _map(
+    x: Tensor,
+    output: Tensor,
+    addend: Tensor | None = None,
+    factor: int = 1,
+    activation: ops.Activation = ops.LINEAR,
+) -> list[Call] | None:
+    function = abi.activation(activation.function, activation.slope)
+    if function is None:
+        return None
+    other = abi.Image() if addend is None else image(addend)
+    return [(Operation.MAP, abi.Map(image(x), image(output), other, factor, function))]
+
+
+def _concatenate(op: ops.Concat, inputs: list[Tensor], output: Tensor) -> list[Call]:
+    parts = [x.chunk(op.parts, 1)[op.part] for x in inputs]
+    places = torch.split(output, [part.shape[1] for part in parts], 1)
+    return [
+        (Operation.MAP, abi.Map(image(part), image(place), factor=1))
+        for part, place in zip(parts, places, strict=True)
+        if part.data_ptr() != place.data_ptr()
+    ]

@@ -1,0 +1,106 @@
+"""A schedule bound to one input shape and one arena. It serves one caller at a time."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import partial
+from itertools import groupby
+
+import torch
+from torch import Tensor, nn
+
+from halfstep.engine.cpu.lowering import Call, lower, to_planes
+from halfstep.engine.cpu.memory import allocate, assign_slots
+from halfstep.engine.cpu.products import Product
+from halfstep.graph.graph import Graph
+from halfstep.graph.schedule import Schedule, Step
+from halfstep.kernels.cpu import abi, library
+
+Visit = Callable[[str, Tensor], object]
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    """What all of a network's programs share."""
+
+    graph: Graph
+    schedule: Schedule
+    types: Mapping[str, torch.dtype]
+    """Of the input and of each step's output."""
+    products: Mapping[str, Product]
+    modules: Mapping[str, nn.Module]
+    """The PyTorch form of every node that has no product."""
+    isa: str | None
+
+
+class Program:
+    def __init__(self, blueprint: Blueprint, shape: torch.Size, planar: bool) -> None:
+        """`planar`: the input comes in NCHW order."""
+        self._blueprint = blueprint
+        steps, outputs = blueprint.schedule.steps, blueprint.schedule.outputs
+        (self._input,) = blueprint.graph.inputs
+        shapes = blueprint.graph.shapes({self._input: tuple(shape[1:])})
+        slots = assign_slots(steps, shapes, blueprint.types)
+        self._views = allocate(steps, outputs, slots, shapes, blueprint.types, shape[0])
+        self._work = [(step, self._lower(step)) for step in steps]
+        self._readers = self._direct_readers(planar)
+
+        self._stages: list[Callable[[], object]] = []
+        for native, run in groupby(self._work, key=lambda work: work[1] is not None):
+            if native:
+                self._stages.append(self._steps([call for _, calls in run for call in calls or ()]))
+            else:
+                self._stages += [partial(self._run_module, step) for step, _ in run]
+
+    def __call__(self, x: Tensor) -> tuple[Tensor, ...]:
+        self._feed(x)
+        for stage in self._stages:
+            stage()
+        views = [self._views[name] for name in self._blueprint.schedule.outputs]
+        return tuple(map(self._export, views))
+
+    def trace(self, x: Tensor, visit: Visit) -> None:
+        self._feed(x)
+        for step, calls in self._work:
+            self._run_module(step) if calls is None else self._steps(calls)()
+            visit(step.output, self._views[step.output])
+
+    def _steps(self, calls: list[Call]) -> library.Steps:
+        return library.Steps(calls, self._blueprint.isa)
+
+    def _lower(self, step: Step) -> list[Call] | None:
+        return lower(step, self._views, self._blueprint.products.get(step.node.name))
+
+    def _direct_readers(self, planar: bool) -> list[abi.Conv]:
+        """The convolutions that read the caller's own tensor, if nothing else reads the input."""
+        calls = [
+            calls[0][1] if calls and step.residual != self._input else None
+            for step, calls in self._work
+            if self._input in step.reads
+        ]
+        readers = [
+            call
+            for call in calls
+            if isinstance(call, abi.Conv) and (not planar or call.algorithm == abi.Algorithm.NARROW)
+        ]
+        if len(readers) < len(calls) or self._input in self._blueprint.schedule.outputs:
+            return []
+        for reader in readers:
+            reader.planar = planar
+        return readers
+
+    def _feed(self, x: Tensor) -> None:
+        for reader in self._readers:
+            reader.input.data = x.data_ptr()
+        if not self._readers:
+            self._views[self._input].copy_(x)
+
+    def _run_module(self, step: Step) -> None:
+        inputs = [self._views[name] for name in step.node.inputs]
+        self._views[step.output].copy_(self._blueprint.modules[step.node.name](*inputs))
+
+    def _export(self, view: Tensor) -> Tensor:
+        result = torch.empty(view.shape, dtype=torch.float32, device="cpu")
+        if view.dim() != 4 or view.dtype not in abi.TYPES:
+            return result.copy_(view)
+        self._steps([to_planes(view, result)])()
+        return result

@@ -1,0 +1,88 @@
+"""For inference, the algorithm of each layer as timed on this machine, remembered on disk."""
+
+import json
+import os
+import platform
+import time
+from contextlib import suppress
+from dataclasses import astuple
+from itertools import cycle
+from pathlib import Path
+
+import torch
+
+from halfstep.errors import HalfstepError
+from halfstep.files import write_atomically
+from halfstep.kernels.cpu import abi, algorithms, library
+from halfstep.kernels.cpu.abi import Algorithm
+from halfstep.kernels.geometry import Geometry
+
+_VERSION = 1
+_ROUNDS = 5
+# The rule's choice stands unless another is clearly faster, so that noise does not decide.
+_MARGIN = 0.93
+# In a network, a layer's weights have left the core's caches by the time it runs again.
+_COLD_BYTES = 48 << 20
+
+
+def cache_path() -> Path:
+    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    return Path(home, "halfstep", "algorithms.json")
+
+
+class Tuner:
+    """The file is only a cache: one that is missing, damaged or unwritable costs a new timing."""
+
+    def __init__(self) -> None:
+        self._known: dict[str, object] = {}
+        self._changed = False
+        with suppress(OSError, ValueError, TypeError, KeyError):
+            stored = json.loads(cache_path().read_text())
+            self._known = dict(stored["choices"]) if stored["version"] == _VERSION else {}
+        self._machine = f"{_cpu_name()}, {library.status().isa}, {torch.get_num_threads()} threads"
+
+    def algorithm(self, g: Geometry, shape: algorithms.InputShape) -> Algorithm:
+        candidates = {each.name: each for each in algorithms.contenders(g, shape)}
+        if len(candidates) == 1:
+            return candidates.popitem()[1]
+        key = f"{self._machine}: {astuple(g)} {shape}"
+        if str(self._known.get(key)) not in candidates:
+            self._known[key] = _fastest(g, shape, list(candidates.values())).name
+            self._changed = True
+        return candidates[str(self._known[key])]
+
+    def save(self) -> None:
+        if self._changed:
+            with suppress(HalfstepError):
+                text = json.dumps({"version": _VERSION, "choices": self._known}, indent=0)
+                write_atomically(cache_path(), text)
+
+
+def _cpu_name() -> str:
+    with suppress(OSError), open("/proc/cpuinfo") as lines:
+        for line in lines:
+            if line.startswith("model name"):
+                return line.partition(":")[2].strip()
+    return platform.processor()
+
+
+def _fastest(g: Geometry, shape: algorithms.InputShape, candidates: list[Algorithm]) -> Algorithm:
+    x = abi.empty(shape, torch.float16).fill_(0.5)
+    y = abi.empty((shape[0], g.filters, *g.output_size(*shape[2:])), torch.float16)
+    weight = abi.empty((g.filters, g.channels // g.groups, *g.kernel), torch.float32).fill_(0.01)
+    trials = {}
+    for algorithm in candidates:
+        call, packed = library.pack(weight, g, shape, algorithm)
+        call.input, call.output = abi.image(x), abi.image(y)
+        more = min(_ROUNDS, _COLD_BYTES // packed.numel() // len(candidates))
+        copies = [packed, *(abi.empty_bytes(packed.numel()).copy_(packed) for _ in range(more))]
+        trials[algorithm] = (call, cycle(copies))
+    best = dict.fromkeys(candidates, float("inf"))
+    for _ in range(_ROUNDS):
+        for algorithm, (call, weights) in trials.items():
+            call.packed = next(weights).data_ptr()
+            start = time.perf_counter()
+            library.run(abi.Operation.CONVOLVE, call)
+            best[algorithm] = min(best[algorithm], time.perf_counter() - start)
+    best[candidates[0]] *= _MARGIN
+    return min(best, key=best.__getitem__)
