@@ -1,0 +1,274 @@
+"""What a user asks for: a preset, a loss scale and per-layer rules, and their text form."""
+
+import json
+import math
+import os
+import re
+import tomllib
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, fields, replace
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Any
+
+from halfstep.errors import HalfstepError, place
+from halfstep.files import StrPath, read_text
+
+VERSION = 1
+TYPES = ("fp32", "fp16", "bf16")
+MATHS = (*TYPES, "tf32", "int16")
+ROUNDINGS = ("kahan", "stochastic")
+
+
+@dataclass(frozen=True)
+class Settings:
+    """What one layer stores its activations and gradients in, and the least it computes in."""
+
+    forward_type: str
+    forward_math: str
+    backward_type: str
+    backward_math: str
+
+    @classmethod
+    def of(cls, storage: str, arithmetic: str | None = None) -> "Settings":
+        """The same settings in both directions."""
+        return cls(storage, arithmetic or storage, storage, arithmetic or storage)
+
+    def __str__(self) -> str:
+        forward, backward = (
+            storage if storage == arithmetic else f"{storage}/{arithmetic}"
+            for storage, arithmetic in [
+                (self.forward_type, self.forward_math),
+                (self.backward_type, self.backward_math),
+            ]
+        )
+        return forward if forward == backward else f"{forward}, backward {backward}"
+
+
+FP32 = Settings.of("fp32")
+PRESETS = {
+    "auto": Settings.of("auto"),
+    "fp32": FP32,
+    "tf32": Settings.of("fp32", "tf32"),
+    "fp16": Settings.of("fp16"),
+    "bf16": Settings.of("bf16"),
+    "pure-fp16": Settings.of("fp16"),
+    "pure-bf16": Settings.of("bf16"),
+    "int16": Settings.of("fp16", "int16"),
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Rule:
+    """Settings for the layers that match, and for all layers inside them.
+
+    A type given without its math sets both. The two directions never inherit from each other.
+    """
+
+    match: str | None = None
+    """A glob on the layer's name."""
+    kind: str | None = None
+    """A glob on its class, in any case. `BatchNorm` also covers `BatchNorm2d` and the like."""
+    forward_type: str | None = None
+    forward_math: str | None = None
+    backward_type: str | None = None
+    backward_math: str | None = None
+
+    def __post_init__(self) -> None:
+        for key in ("match", "kind"):
+            if not isinstance(value := getattr(self, key), str | None):
+                raise _Refusal(key, f'{key} = {value!r} is not text. Write {key} = "{value}".')
+        if self.match is None and self.kind is None:
+            raise _Refusal(None, 'a rule names no layers. Add match = "NAME" or kind = "CLASS".')
+        settings = [field.name for field in fields(Settings)]
+        if all(getattr(self, key) is None for key in settings):
+            raise _Refusal(None, f"the rule for {self} sets nothing. Add {_either(settings)}.")
+        for key in settings:
+            if (value := getattr(self, key)) is not None:
+                choices = TYPES if key.endswith("type") else MATHS
+                object.__setattr__(self, key, _choose(key, value, choices))
+
+    def __str__(self) -> str:
+        selectors = {"match": self.match, "kind": self.kind}
+        return ", ".join(f'{key} = "{glob}"' for key, glob in selectors.items() if glob is not None)
+
+    def selects(self, name: str, kind: str) -> bool:
+        if self.match is not None and not fnmatchcase(name, self.match):
+            return False
+        kinds = (kind.lower(), re.sub(r"[123]d$", "", kind.lower()))
+        return self.kind is None or any(fnmatchcase(each, self.kind.lower()) for each in kinds)
+
+    def apply(self, settings: Settings) -> Settings:
+        return Settings(
+            self.forward_type or settings.forward_type,
+            self.forward_math or self.forward_type or settings.forward_math,
+            self.backward_type or settings.backward_type,
+            self.backward_math or self.backward_type or settings.backward_math,
+        )
+
+
+@dataclass(frozen=True)
+class Policy:
+    """A preset and its exceptions. Later rules win."""
+
+    base: str = "auto"
+    rules: Sequence[Rule] = ()
+    loss_scale: str | float = "auto"
+    """`dynamic`, `off`, a number, or `auto`: dynamic where any gradient is held in FP16."""
+    rounding: str = "kahan"
+    """How the `pure-` presets keep updates that are smaller than a weight's last bit."""
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.rules, list | tuple) or not all(
+            isinstance(rule, Rule) for rule in self.rules
+        ):
+            raise _Refusal("rules", f"rules is {self.rules!r}. Pass a list of halfstep.Rule.")
+        object.__setattr__(self, "base", _choose("base", self.base, tuple(PRESETS)))
+        object.__setattr__(self, "rules", tuple(self.rules))
+        object.__setattr__(self, "loss_scale", _loss_scale(self.loss_scale))
+        object.__setattr__(self, "rounding", _choose("rounding", self.rounding, ROUNDINGS))
+
+    def __str__(self) -> str:
+        count = len(self.rules)
+        return f"{self.base} with {count} rule{'s' * (count > 1)}" if count else self.base
+
+    @property
+    def weight_type(self) -> str:
+        """What the weights are kept and updated in."""
+        return self.base.removeprefix("pure-") if self.base.startswith("pure-") else "fp32"
+
+    def as_json(self) -> dict[str, Any]:
+        """The keys of a policy file."""
+        return {
+            "version": VERSION,
+            "base": self.base,
+            "loss_scale": self.loss_scale,
+            "rounding": self.rounding,
+            "layer": [
+                {key: value for key, value in asdict(rule).items() if value is not None}
+                for rule in self.rules
+            ],
+        }
+
+    def as_toml(self) -> str:
+        def lines(table: Mapping[str, Any]) -> str:
+            return "".join(f"{k} = {json.dumps(v, ensure_ascii=False)}\n" for k, v in table.items())
+
+        top = self.as_json()
+        rules = top.pop("layer")
+        return "\n[[layer]]\n".join(map(lines, [top, *rules]))
+
+    @classmethod
+    def from_json(cls, table: Mapping[str, Any]) -> "Policy":
+        version = table.get("version", VERSION)
+        if type(version) is not int or version < 1:
+            raise _Refusal("version", f"version = {version!r} is unknown. Write {VERSION}.")
+        if version > VERSION:
+            raise _Refusal(
+                "version",
+                f"the policy has version {version}, and this Halfstep reads up to {VERSION}. "
+                "Upgrade Halfstep.",
+            )
+        _check_keys(table, ["version", "base", "loss_scale", "rounding", "layer"])
+        layers = table.get("layer", [])
+        if not isinstance(layers, list) or not all(isinstance(each, dict) for each in layers):
+            raise _Refusal("layer", "layer is not a list of rules. Start each with [[layer]].")
+        rules = []
+        for number, layer in enumerate(layers, 1):
+            try:
+                _check_keys(layer, [field.name for field in fields(Rule)])
+                rules.append(Rule(**layer))
+            except _Refusal as refusal:
+                refusal.rule = number
+                raise
+        return cls(rules=rules, **{k: v for k, v in table.items() if k not in ("version", "layer")})
+
+
+def as_policy(spec: StrPath | Policy, **overrides: Any) -> Policy:
+    """The policy behind a preset's name or a TOML file, with the `overrides` that are not None."""
+    if isinstance(spec, Policy):
+        policy = spec
+    elif isinstance(spec, os.PathLike) or (isinstance(spec, str) and _names_a_file(spec)):
+        policy = read_policy(spec)
+    else:
+        # str() lets torch.float16 and its like through.
+        name = str(spec).removeprefix("torch.")
+        policy = Policy(_choose("precision", name, tuple(PRESETS), ", or a .toml policy file"))
+    return replace(policy, **{key: value for key, value in overrides.items() if value is not None})
+
+
+def read_policy(path: StrPath) -> Policy:
+    text = read_text(path)
+    try:
+        return Policy.from_json(tomllib.loads(text))
+    except tomllib.TOMLDecodeError as error:
+        found = re.search(r" \(at (?:line (\d+), column \d+|end of document)\)", str(error))
+        line = int(found[1]) if found and found[1] else text.rstrip().count("\n") + 1
+        cause = str(error)[: found.start() if found else None]
+        raise HalfstepError(
+            f"{place(path, line)}: this is not TOML ({cause}). Write each key once, with text in "
+            'straight quotes, as in base = "fp16".'
+        ) from None
+    except _Refusal as refusal:
+        raise HalfstepError(f"{place(path, _line_of(refusal, text))}: {refusal}") from None
+
+
+class _Refusal(HalfstepError):
+    """A bad value, with enough of its position to find its line in a file."""
+
+    def __init__(self, key: str | None, message: str = "") -> None:
+        super().__init__(message or key)
+        self.key = key
+        self.rule = 0
+
+
+def _line_of(refusal: _Refusal, text: str) -> int | None:
+    rule, header = 0, None
+    for number, line in enumerate(text.split("\n"), 1):
+        here = rule == refusal.rule
+        if here and refusal.key and re.match(rf"[\s\[\"']*{re.escape(refusal.key)}(?![\w-])", line):
+            return number
+        if re.match(r"\s*\[\[", line):
+            rule += 1
+            header = number if rule == refusal.rule else header
+    return header
+
+
+def _spelled(name: str) -> str:
+    name = name.strip().lower().replace("_", "-").replace("bfloat16", "bf16")
+    return name.replace("float16", "fp16").replace("float32", "fp32")
+
+
+def _names_a_file(spec: str) -> bool:
+    path = Path(spec)
+    return _spelled(spec) not in PRESETS and (
+        path.suffix.lower() == ".toml" or len(path.parts) > 1 or os.path.isfile(path)
+    )
+
+
+def _either(choices: Sequence[str]) -> str:
+    return f"{', '.join(choices[:-1])} or {choices[-1]}"
+
+
+def _choose(key: str, value: object, choices: Sequence[str], otherwise: str = "") -> str:
+    name = _spelled(value) if isinstance(value, str) else None
+    if name in choices:
+        return str(name)
+    problem = "needs calibration, which is not available yet" if name == "int8" else "is unknown"
+    raise _Refusal(key, f"{key} {value!r} {problem}. Use {_either(choices)}{otherwise}.")
+
+
+def _loss_scale(value: object) -> str | float:
+    if isinstance(value, str):
+        return _choose("loss_scale", value, ("auto", "dynamic", "off"), ", or a number, unquoted")
+    if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value < math.inf:
+        raise _Refusal(
+            "loss_scale", f'loss_scale is {value!r}. Use a positive number, "dynamic" or "off".'
+        )
+    return float(value)
+
+
+def _check_keys(table: Mapping[str, Any], known: Sequence[str]) -> None:
+    for key in table:
+        if key not in known:
+            raise _Refusal(key, f"the key {key!r} means nothing here. Use {_either(known)}.")

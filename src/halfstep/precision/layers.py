@@ -1,0 +1,130 @@
+"""Which modules of a model are layers of a plan, and what kind of layer each is."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from math import prod
+
+from torch import nn
+from torch.nn.modules.conv import _ConvNd
+from torch.nn.modules.loss import _Loss
+from torch.nn.utils import parametrize
+
+from halfstep.graph.heads import Head
+from halfstep.kernels.geometry import Geometry
+from halfstep.precision.plan import LayerInfo, Role
+
+Product = _ConvNd | nn.Linear
+
+_PRODUCTS = (
+    *(nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d),
+    *(nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d),
+)
+# Sums of exponentials and of squares overflow FP16, and recurrent state gathers rounding error.
+_EXACT = (
+    *(_Loss, nn.AdaptiveLogSoftmaxWithLoss, nn.Softmax, nn.Softmax2d, nn.Softmin, nn.LogSoftmax),
+    *(nn.CosineSimilarity, nn.PairwiseDistance, nn.RNNBase, nn.RNNCellBase),
+)
+# A network's losses, metrics, priors and indices. Its heads decode boxes in FP32 too.
+_EXACT_NODES = {
+    *("Softmax", "AxisSoftmax", "Cost", "CrossEntropy", "SquaredError", "Accuracy"),
+    *("PoolIndices", "PriorBox", "JoinPriors", "Ssd"),
+}
+
+
+def find_layers(
+    model: nn.Module, shapes: Mapping[str, Sequence[int]] | None = None
+) -> list[LayerInfo]:
+    """The model's layers. `shapes` gives input shapes, batch included, where they are known."""
+    return [
+        describe(name, module, role, (shapes or {}).get(name))
+        for name, module, role in walk(model)
+        if role is not None
+    ]
+
+
+def walk(model: nn.Module) -> Iterator[tuple[str, nn.Module, Role | None]]:
+    """Each module once, outermost first, down to the layers. A mere container has no role."""
+    seen = set()
+
+    def visit(name: str, module: nn.Module) -> Iterator[tuple[str, nn.Module, Role | None]]:
+        if module in seen:
+            return
+        seen.add(module)
+        role = role_of(module)
+        yield name, module, role
+        if role in (None, "code"):
+            for key, child in _children(module).items():
+                yield from visit(f"{name}.{key}" if name else key, child)
+
+    return visit("", model)
+
+
+def role_of(module: nn.Module) -> Role | None:
+    if hasattr(module, "layer_kind"):
+        head = isinstance(getattr(module, "op", None), Head)
+        return "exact" if head or module.layer_kind in _EXACT_NODES else "node"
+    if is_product(module):
+        return "product"
+    forward, children = type(module).forward, _children(module).values()
+    if forward in (nn.Module.forward, nn.Sequential.forward):
+        return None
+    if children and all(hasattr(child, "layer_kind") for child in children):
+        return None
+    if not forward.__module__.startswith("torch.nn.modules."):
+        return "code"
+    if isinstance(module, _EXACT):
+        return "exact"
+    # Attention reads its child's weights and never calls it.
+    return "code" if children and not isinstance(module, nn.MultiheadAttention) else "stock"
+
+
+def is_product(module: nn.Module) -> bool:
+    """Whether it is a convolution or linear layer that computes as the stock one does."""
+    return any(
+        isinstance(module, stock)
+        and type(module).forward is stock.forward
+        and getattr(type(module), "_conv_forward", None) is getattr(stock, "_conv_forward", None)
+        for stock in _PRODUCTS
+    )
+
+
+def products_in(module: nn.Module) -> list[Product]:
+    """The products of a `product` or `node` layer."""
+    return [m for m in module.modules() if isinstance(m, Product) and is_product(m)]
+
+
+def describe(name: str, module: nn.Module, role: Role, shape: Sequence[int] | None) -> LayerInfo:
+    kind = getattr(module, "layer_kind", None)
+    kind = kind or parametrize.type_before_parametrizations(module).__name__
+    products = products_in(module) if role in ("product", "node") else []
+    if not products or (geometry := geometry_of(products[0])) is None:
+        return LayerInfo(name, kind, role)
+    if shape is not None and isinstance(products[0], nn.Linear):
+        shape = (prod(shape) // max(geometry.channels, 1), geometry.channels, 1, 1)
+    elif shape is not None:
+        shape = (1, 1, 1, *shape)[-4:]
+    return LayerInfo(name, kind, role, geometry, shape)
+
+
+def geometry_of(module: Product) -> Geometry | None:
+    if isinstance(module, nn.Linear):
+        return Geometry(module.in_features, module.out_features)
+    if not isinstance(module, nn.Conv2d):
+        return None
+    (kh, kw), (sh, sw), (dh, dw) = module.kernel_size, module.stride, module.dilation
+    ph, pw = own_padding(module) or (0, 0)
+    return Geometry(
+        *(module.in_channels, module.out_channels),
+        *((kh, kw), (sh, sw), (ph, pw), (dh, dw), module.groups),
+    )
+
+
+def own_padding(module: _ConvNd) -> tuple[int, ...] | None:
+    """The zeros that the kernel adds on each side. None: the input must be padded beforehand."""
+    edges = module._reversed_padding_repeated_twice
+    if module.padding_mode != "zeros" or edges[::2] != edges[1::2]:
+        return None
+    return tuple(reversed(edges[::2]))
+
+
+def _children(module: nn.Module) -> dict[str, nn.Module]:
+    return {key: child for key, child in module.named_children() if key != "parametrizations"}

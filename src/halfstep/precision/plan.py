@@ -1,0 +1,269 @@
+"""A policy resolved for one model on one device: plain data, from a pure function."""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
+from functools import cached_property
+from typing import Any, Literal
+
+from halfstep.errors import HalfstepError
+from halfstep.kernels import cpu
+from halfstep.kernels.geometry import Geometry
+from halfstep.policy import FP32, MATHS, PRESETS, TYPES, Policy, Rule, Settings
+from halfstep.precision import cards
+from halfstep.precision.capabilities import Capabilities
+from halfstep.precision.text import columns, label
+
+VERSION = 1
+INPUT = "input"
+"""In place of a format: the layer keeps whichever one arrives."""
+FOLLOW = Settings.of(INPUT)
+
+Role = Literal["product", "stock", "code", "node", "exact"]
+"""
+product  a stock convolution or linear layer
+stock    any other module of torch.nn that has no layers inside
+code     a module with a forward of its own; the layer is the functional operations in it
+node     a module that declares a `layer_kind`; it is one layer, children included
+exact    a module that needs FP32's range or precision
+"""
+
+
+@dataclass(frozen=True)
+class LayerInfo:
+    """A layer as the planner sees it."""
+
+    name: str
+    kind: str
+    role: Role = "node"
+    geometry: Geometry | None = None
+    """Its product, if that is a linear map or a 2-D convolution."""
+    shape: tuple[int, ...] | None = None
+    """(N, C, H, W) of that product's input, once known."""
+
+
+@dataclass(frozen=True)
+class LayerPlan:
+    name: str
+    kind: str
+    asked: Settings
+    resolved: Settings
+    kernel: str = ""
+    """What multiplies in the forward pass. Empty for a layer without a product of its own."""
+    reason: str = ""
+    """Why it is not what was asked for, or why `auto` chose it."""
+    pending: bool = False
+    """The choice waits for the shape of the first input. Until then the layer runs in FP32."""
+
+    @property
+    def emulated(self) -> bool:
+        return self.kernel.endswith("emulated")
+
+
+@dataclass(frozen=True)
+class Plan:
+    policy: Policy
+    device: str
+    layers: tuple[LayerPlan, ...]
+
+    def __getitem__(self, name: str) -> LayerPlan:
+        return self._by_name[name]
+
+    @cached_property
+    def _by_name(self) -> dict[str, LayerPlan]:
+        return {layer.name: layer for layer in self.layers}
+
+    @cached_property
+    def pending(self) -> bool:
+        return any(layer.pending for layer in self.layers)
+
+    @cached_property
+    def plain(self) -> bool:
+        """Whether nothing in it uses 16 bits."""
+        return not self.pending and all(
+            {*asdict(layer.resolved).values()} <= {"fp32", "tf32", INPUT} for layer in self.layers
+        )
+
+    @cached_property
+    def scales_loss(self) -> bool:
+        """Whether any gradient may pass through FP16's narrow range."""
+        return self.pending or any(
+            "fp16" in (layer.resolved.backward_type, layer.resolved.backward_math)
+            for layer in self.layers
+        )
+
+    @cached_property
+    def tf32(self) -> bool:
+        """Whether TF32 may be on throughout, because no layer is meant to be strict FP32."""
+        maths = {
+            math
+            for layer in self.layers
+            if layer.kernel
+            for math in (layer.resolved.forward_math, layer.resolved.backward_math)
+        }
+        return "tf32" in maths and "fp32" not in maths
+
+    def with_layers(self, changed: Iterable[LayerPlan]) -> "Plan":
+        by_name = self._by_name | {layer.name: layer for layer in changed}
+        return replace(self, layers=tuple(by_name.values()))
+
+    def promoting(self, names: Iterable[str], reason: str) -> "Plan":
+        """The plan with these layers in FP32."""
+        return self.with_layers(
+            replace(
+                self[name],
+                resolved=FP32,
+                kernel=self[name].kernel and "fp32",
+                reason=reason,
+                pending=False,
+            )
+            for name in names
+        )
+
+    def summary(self) -> str:
+        counts = Counter(
+            "chosen at the first call" if layer.pending else f"in {layer.kernel}"
+            for layer in self.layers
+            if layer.kernel
+        )
+        products = ", ".join(f"{count} {kernel}" for kernel, count in counts.most_common())
+        return f"{self.policy} on {self.device}; products: {products or 'none'}"
+
+    def __str__(self) -> str:
+        rows = [
+            (label(each.name), each.kind, str(each.asked), str(each.resolved), each.kernel)
+            + (each.reason,)
+            for each in self.layers
+        ]
+        header = ("layer", "kind", "asked", "resolved", "kernel", "reason")
+        return f"{columns([header, *rows])}\n{self.summary()}"
+
+    def as_json(self) -> dict[str, Any]:
+        return {
+            "version": VERSION,
+            "policy": self.policy.as_json(),
+            "device": self.device,
+            "layers": [asdict(layer) for layer in self.layers],
+        }
+
+    @classmethod
+    def from_json(cls, stored: Mapping[str, Any]) -> "Plan":
+        try:
+            if stored["version"] > VERSION:
+                raise HalfstepError(
+                    f"the plan has version {stored['version']}, and this Halfstep reads up to "
+                    f"{VERSION}. Upgrade Halfstep."
+                )
+            layers = tuple(map(_stored_layer, stored["layers"]))
+            return cls(Policy.from_json(stored["policy"]), stored["device"], layers)
+        except (AttributeError, KeyError, TypeError, ValueError) as error:
+            raise HalfstepError(
+                f"the stored plan is damaged ({error!r}). Use an earlier checkpoint."
+            ) from None
+
+
+def make_plan(
+    layers: Sequence[LayerInfo], policy: Policy, capabilities: Capabilities, training: bool
+) -> Plan:
+    kinds = {layer.name: layer.kind for layer in layers}
+    planned = []
+    for layer in layers:
+        asked = PRESETS[policy.base]
+        for rule in policy.rules:
+            if _covers(rule, layer.name, kinds):
+                asked = rule.apply(asked)
+        planned.append(resolve(layer, asked, capabilities, training))
+    return Plan(policy, str(capabilities), tuple(planned))
+
+
+def unmatched_rules(layers: Sequence[LayerInfo], policy: Policy) -> list[Rule]:
+    kinds = {layer.name: layer.kind for layer in layers}
+    return [rule for rule in policy.rules if not any(_covers(rule, n, kinds) for n in kinds)]
+
+
+def resolve(
+    layer: LayerInfo, asked: Settings, capabilities: Capabilities, training: bool
+) -> LayerPlan:
+    """What one layer gets of what was asked for it."""
+    if layer.role == "exact":
+        reason = "" if asked == FP32 else "it needs FP32's range and precision"
+        return LayerPlan(layer.name, layer.kind, asked, FP32, reason=reason)
+
+    multiplies = layer.role == "product" or layer.geometry is not None
+    settings, reasons, pending = asdict(asked), [], False
+    if "auto" in settings.values():
+        automatic, reason, pending = _automatic(layer, multiplies, capabilities, training)
+        if asked != PRESETS["auto"] and automatic == FOLLOW:
+            automatic = FP32
+        settings = {k: getattr(automatic, k) if v == "auto" else v for k, v in settings.items()}
+        reasons.append(reason)
+
+    for side in ("forward", "backward"):
+        storage, math = settings[f"{side}_type"], settings[f"{side}_math"]
+        if math == "int16":
+            obstacle = _int16_obstacle(layer, capabilities)
+        else:
+            obstacle = None if math == INPUT else capabilities.lacks(math)
+        if obstacle and math in ("int16", "tf32"):
+            settings[f"{side}_math"] = storage
+        if multiplies:
+            reasons.append(obstacle or "")
+
+    resolved = Settings(**settings)
+    kernel = kernel_for(resolved.forward_type, resolved.forward_math, capabilities)
+    reason = "; ".join(dict.fromkeys(filter(None, reasons)))
+    return LayerPlan(
+        layer.name, layer.kind, asked, resolved, kernel if multiplies else "", reason, pending
+    )
+
+
+def kernel_for(storage: str, math: str, capabilities: Capabilities) -> str:
+    """The kernel for one direction of a product.
+
+    16-bit kernels accumulate in FP32, so they also serve 16-bit storage that asks for FP32 math.
+    """
+    if math == "int16":
+        return math
+    operands = math if math in ("fp16", "bf16") or storage == "fp32" else storage
+    return f"{operands} emulated" if capabilities.lacks(operands) else operands
+
+
+def _automatic(
+    layer: LayerInfo, multiplies: bool, capabilities: Capabilities, training: bool
+) -> tuple[Settings, str, bool]:
+    if capabilities.card is not None:
+        storage, reason = cards.automatic(capabilities.card)
+        return Settings.of(storage), reason if multiplies else "", False
+    if not multiplies:
+        return FOLLOW, "", False
+    if obstacle := _int16_obstacle(layer, capabilities):
+        return FP32, obstacle, False
+    if layer.geometry is None or layer.shape is None:
+        return FP32, "waits for the shape of its first input", True
+    batch, channels, height, width = layer.shape
+    if slower := cpu.slower_than_fp32(layer.geometry, (batch, channels, height, width), training):
+        return FP32, slower, False
+    return PRESETS["int16"], "", False
+
+
+def _int16_obstacle(layer: LayerInfo, capabilities: Capabilities) -> str | None:
+    if capabilities.card is not None:
+        return capabilities.lacks("int16")
+    if layer.geometry is None:
+        return "the int16 kernels take only 2-D convolutions and linear layers"
+    return cpu.unsupported(layer.geometry)
+
+
+def _covers(rule: Rule, name: str, kinds: Mapping[str, str]) -> bool:
+    """Whether the rule selects this layer or a module around it."""
+    parts = name.split(".")
+    lineage = (".".join(parts[:depth]) for depth in range(len(parts) + 1))
+    return any(rule.selects(each, kinds.get(each, "")) for each in lineage)
+
+
+def _stored_layer(stored: Mapping[str, Any]) -> LayerPlan:
+    asked, resolved = Settings(**stored["asked"]), Settings(**stored["resolved"])
+    for key, value in asdict(resolved).items():
+        if value not in (*(TYPES if key.endswith("type") else MATHS), INPUT):
+            raise ValueError(f"{key} is {value}")
+    return LayerPlan(**{**stored, "asked": asked, "resolved": resolved})

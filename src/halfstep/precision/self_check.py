@@ -1,0 +1,72 @@
+"""Comparing the device's 16-bit products with FP32, on the user's own model and data."""
+
+import math
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor, nn
+
+from halfstep.precision.layers import products_in
+from halfstep.precision.plan import Plan, Role
+from halfstep.precision.storage import DTYPES
+
+# Several times BF16's rounding error. A faulty kernel is off by the size of the values themselves.
+_TOLERANCE = 0.05
+
+
+class Planned(Protocol):
+    plan: Plan
+    layers: dict[str, tuple[nn.Module, Role | None]]
+
+
+@contextmanager
+def checking(runtime: Planned) -> Iterator[dict[str, str]]:
+    """Yields what is wrong with each layer, filled in as the model runs inside the block."""
+    wrong: dict[str, str] = {}
+    checked: set[nn.Module] = set()
+
+    def check(name: str, module: Any, args: tuple[Tensor, ...], output: Tensor) -> None:
+        layer = runtime.plan[name]
+        if module in checked or layer.kernel not in ("fp16", "bf16", "int16") or len(args) != 1:
+            return
+        checked.add(module)
+        with torch.no_grad(), torch._C.DisableTorchFunction():
+            fault = _fault(module, args[0], output, DTYPES[layer.resolved.forward_type])
+        if fault:
+            wrong[name] = f"this device's {layer.kernel} kernel {fault}"
+
+    with ExitStack() as hooks:
+        for name, (layer, role) in runtime.layers.items():
+            for module in products_in(layer) if role in ("product", "node") else []:
+                # Reading a parametrised weight again may advance it, as spectral norm does.
+                if "weight" in module._parameters:
+                    hooks.enter_context(module.register_forward_hook(partial(check, name)))
+        yield wrong
+
+
+def _fault(module: Any, x: Tensor, output: Tensor, dtype: torch.dtype) -> str | None:
+    # One sample keeps the FP32 copy small.
+    if x.dim() >= module.weight.dim():
+        x, output = x[:1], output[:1]
+    x, weight = x.to(dtype).float(), module.weight.to(dtype).float()
+    bias = None if module.bias is None else module.bias.float()
+    with torch.autocast(x.device.type, enabled=False):
+        if isinstance(module, nn.Linear):
+            expected = nn.functional.linear(x, weight, bias)
+        elif not module.transposed:
+            expected = module._conv_forward(x, weight, bias)
+        else:
+            window = (module.stride, module.padding, module.dilation, True, module.output_padding)
+            expected = torch.convolution(x, weight, bias, *window, module.groups)
+    # Bad data, overflow and underflow are not the device's fault.
+    limits = torch.finfo(dtype)
+    if not expected.numel() or not limits.tiny < expected.abs().max() < limits.max / 2:
+        return None
+    error = float((output.float() - expected).norm() / expected.norm())
+    if error < _TOLERANCE:
+        return None
+    found = f"is off by {error:.0%}" if math.isfinite(error) else "gives non-finite values"
+    return f"{found} where FP32 is sound"

@@ -1,0 +1,103 @@
+"""Holding a tensor, and its gradient, in the formats that a layer was given."""
+
+import copy
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils import _pytree as pytree
+
+from halfstep.policy import Settings
+
+DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
+NAMES = {dtype: name for name, dtype in DTYPES.items()}
+HALVES = (torch.float16, torch.bfloat16)
+FLOATS = (torch.float32, *HALVES)
+
+
+@dataclass(frozen=True)
+class Storage:
+    """Call it on a tensor to store that tensor. Integers and float64 pass untouched."""
+
+    values: torch.dtype
+    gradients: torch.dtype
+
+    @classmethod
+    def of(cls, settings: Settings) -> "Storage | None":
+        """None: the layer keeps whichever format arrives."""
+        if settings.forward_type not in DTYPES or settings.backward_type not in DTYPES:
+            return None
+        return cls(DTYPES[settings.forward_type], DTYPES[settings.backward_type])
+
+    @property
+    def carrier(self) -> torch.dtype:
+        """Autograd casts a gradient to its tensor's type, so two formats need a wider carrier."""
+        return self.values if self.values == self.gradients else torch.float32
+
+    def __call__(self, x: Tensor) -> Tensor:
+        if self.values != self.gradients and x.dtype in FLOATS:
+            return _Round.apply(x, self.values, self.gradients)
+        return x if x.dtype == self.values or x.dtype not in FLOATS else x.to(self.values)
+
+
+WIDE = Storage(torch.float32, torch.float32)
+
+
+def rounded(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """The values that `dtype` can hold, in FP32."""
+    return x.to(dtype).float()
+
+
+def each_tensor(function: Callable[[Tensor], Tensor], tree: Any) -> Any:
+    """Maps over the tensors in nested tuples, lists, dictionaries and dataclasses.
+
+    A container in which nothing changes is returned itself, since its owner may rely on that.
+    """
+    if isinstance(tree, Tensor):
+        return function(tree)
+    if type(tree) in (tuple, list):
+        items = [each_tensor(function, item) for item in tree]
+        return tree if _same(items, tree) else type(tree)(items)
+    if tree is None or isinstance(tree, int | float | str):
+        return tree
+    if isinstance(tree, tuple | dict):
+        leaves, shape = pytree.tree_flatten(tree)
+        if not shape.is_leaf():
+            items = [each_tensor(function, leaf) for leaf in leaves]
+            return tree if _same(items, leaves) else pytree.tree_unflatten(items, shape)
+    if isinstance(tree, dict) or hasattr(type(tree), "__dataclass_fields__"):
+        return _with_members(function, tree)
+    return tree
+
+
+def _same(new: list[Any], old: Any) -> bool:
+    return all(a is b for a, b in zip(new, old, strict=True))
+
+
+def _with_members(function: Callable[[Tensor], Tensor], record: Any) -> Any:
+    mapping = isinstance(record, dict)
+    members = record if mapping else {k: getattr(record, k) for k in record.__dataclass_fields__}
+    items = [each_tensor(function, member) for member in members.values()]
+    if _same(items, members.values()):
+        return record
+    changed = copy.copy(record)
+    for key, item in zip(members, items, strict=True):
+        if mapping:
+            changed[key] = item
+        else:
+            object.__setattr__(changed, key, item)
+    return changed
+
+
+class _Round(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, values: torch.dtype, gradients: torch.dtype) -> Tensor:
+        ctx.gradients = gradients
+        # A custom function's result cannot be changed in place if it aliases the input.
+        return x.to(values).to(torch.float32, copy=True)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        return rounded(grad, ctx.gradients), None, None

@@ -1,0 +1,26 @@
+"""The one place that touches PyTorch's global TF32 flags."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+
+@contextmanager
+def tf32(allowed: bool) -> Iterator[None]:
+    """Sets what cuDNN and cuBLAS may do with FP32 operands, and restores the caller's choice.
+
+    Only the per-operation flags are used. Reading the older `allow_tf32` ones raises once a
+    program has set these, while these can always be read.
+    """
+    cudnn: Any = torch.backends.cudnn
+    flags = (torch.backends.cuda.matmul, cudnn.conv, cudnn.rnn)
+    before = [flag.fp32_precision for flag in flags]
+    for flag in flags:
+        flag.fp32_precision = "tf32" if allowed else "ieee"
+    try:
+        yield
+    finally:
+        for flag, value in zip(flags, before, strict=True):
+            flag.fp32_precision = value
