@@ -1,7 +1,7 @@
 """For inference: batch norm folded into the weights and bias of the product before it."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import torch
@@ -53,17 +53,22 @@ def _tensors_by_node(graph: Graph, tensors: Mapping[str, Tensor]) -> dict[str, T
     return owned
 
 
-def _fold(op: Conv | Linear, product: Tensors, norm: BatchNorm, statistics: Tensors) -> Tensors:
-    # In float64, because β - μ·scale cancels where the mean is large and the variance small.
-    gamma, beta, mean, variance = (
-        statistics[f"norm.{key}"].double()
-        for key in ("weight", "bias", "running_mean", "running_var")
-    )
+def _fold(op: Conv | Linear, product: Tensors, norm: BatchNorm, stored: Tensors) -> Tensors:
     prefix = "conv" if isinstance(op, Conv) else "linear"
-    weight = product[f"{prefix}.weight"].double()
-    bias = product[f"{prefix}.bias"].double() if op.bias else torch.zeros_like(mean)
-    scale = gamma / torch.sqrt(variance + norm.eps)
-    return {
-        f"{prefix}.weight": (weight * scale.view(-1, *[1] * (weight.dim() - 1))).float(),
-        f"{prefix}.bias": (beta + (bias - mean) * scale).float(),
-    }
+    keys = (f"{prefix}.weight", f"{prefix}.bias")
+    statistics = [
+        stored[f"norm.{key}"] for key in ("weight", "bias", "running_mean", "running_var")
+    ]
+    folded = folded_product(product[keys[0]], product.get(keys[1]), statistics, norm.eps)
+    return dict(zip(keys, folded, strict=True))
+
+
+def folded_product(
+    weight: Tensor, bias: Tensor | None, statistics: Sequence[Tensor], eps: float
+) -> tuple[Tensor, Tensor]:
+    """The FP32 weight and bias that include a batch norm, given its γ, β, mean and variance."""
+    # In float64, because β - μ·scale cancels where the mean is large and the variance small.
+    gamma, beta, mean, variance = (each.double() for each in statistics)
+    scale = gamma / torch.sqrt(variance + eps)
+    shift = beta + scale * (-mean if bias is None else bias.double() - mean)
+    return (weight.double() * scale.view(-1, *[1] * (weight.dim() - 1))).float(), shift.float()

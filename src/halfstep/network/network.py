@@ -64,7 +64,7 @@ class Network(nn.Module):
         wanted = self.graph.outputs if names is None else tuple(names)
         if wanted not in self._steps:
             self._steps[wanted] = _steps(self.graph, wanted)
-        values = self._inputs(x)
+        values = self.checked_inputs(x)
         for name, inputs, dead in self._steps[wanted]:
             values[name] = getattr(self, name)(*[values[source] for source in inputs])
             for source in dead:
@@ -90,7 +90,8 @@ class Network(nn.Module):
         """Writes a `.safetensors` in fp32, fp16 or bf16, a `.weights` or a `.cfg`, by suffix."""
         write(path, self.definition, self.weights(), precision)
 
-    def _inputs(self, x: Input) -> dict[str, Tensor]:
+    def checked_inputs(self, x: Input) -> dict[str, Tensor]:
+        """The inputs by name, in the weights' type. Raises for any that the graph cannot take."""
         declared = self.graph.inputs
         given = x if isinstance(x, Mapping) else {next(iter(declared)): x}
         if set(given) != set(declared):

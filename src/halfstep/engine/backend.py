@@ -1,0 +1,25 @@
+"""What an engine needs of the code that runs its network."""
+
+from collections.abc import Callable
+from typing import Any, Protocol
+
+from torch import Tensor
+
+from halfstep.precision.plan import Plan
+
+Visit = Callable[[str, Tensor], Tensor | None]
+"""Takes a layer's name and its output."""
+
+
+class Backend(Protocol):
+    name: str
+
+    def __call__(self, x: Tensor) -> Any:
+        """The network's outputs in FP32. `x` is FP32, on the device, and of a shape that fits."""
+
+    def trace(self, x: Tensor, visit: Visit) -> None:
+        """Runs `x`, showing `visit` each output that exists as soon as it does, in any type."""
+
+
+Builder = Callable[[Plan], Backend | None]
+"""Makes a back end for a plan, or gives None if it has nothing to offer that plan."""

@@ -1,0 +1,93 @@
+"""A back end against the plain FP32 network, layer by layer, on the user's own device."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
+
+from halfstep.engine.backend import Backend, Visit
+
+
+@dataclass(frozen=True)
+class Mismatch:
+    layer: str
+    error: float
+    """By relative norm. NaN or infinite if the layer's output is."""
+
+
+def relative_error(found: Tensor, expected: Tensor) -> float:
+    if found.shape != expected.shape:
+        return torch.inf
+    expected = expected.float()
+    # FP16 has steps of 6e-8 near zero, so a layer that puts out next to nothing is not wrong.
+    floor = 1e-4 * max(expected.numel(), 1) ** 0.5
+    return float((found.float() - expected).norm() / (expected.norm() + floor))
+
+
+@contextmanager
+def visiting(module: nn.Module, layers: Iterable[str], visit: Visit) -> Iterator[None]:
+    """Shows `visit` the output of each named layer's first call. What it returns replaces that."""
+    waiting = set(layers)
+
+    def hook(name: str, _: nn.Module, __: object, output: object) -> Tensor | None:
+        if name not in waiting or not isinstance(output, Tensor) or not output.is_floating_point():
+            return None
+        waiting.remove(name)
+        return visit(name, output)
+
+    with ExitStack() as hooks:
+        for name, layer in module.named_modules():
+            if name in waiting:
+                hooks.enter_context(layer.register_forward_hook(partial(hook, name)))
+        yield
+
+
+def first_mismatch(
+    backend: Backend, reference: nn.Module, x: Any, tolerance: float
+) -> Mismatch | None:
+    """The first layer whose output is not what `reference` makes of the same inputs.
+
+    Each layer of `reference` is fed the back end's values. Rounding then does not pile up with
+    depth, so one tolerance serves every network, and the layer named is the one at fault.
+    """
+    trace: dict[str, Tensor] = {}
+    backend.trace(_fresh(x), lambda name, value: trace.update({name: value.clone()}))
+    errors: dict[str, float] = {}
+
+    def compare(name: str, expected: Tensor) -> Tensor | None:
+        if not expected.isfinite().all():
+            return None
+        errors[name] = relative_error(trace[name], expected)
+        return expected.clone().copy_(trace[name]) if errors[name] <= tolerance else None
+
+    with visiting(reference, trace, compare):
+        reference(_fresh(x))
+    return next((Mismatch(*item) for item in errors.items() if not item[1] <= tolerance), None)
+
+
+def beyond_range(reference: nn.Module, x: Any, layers: Iterable[str], limit: float) -> list[str]:
+    """The layers that read, hold or put out a magnitude above `limit`, in running order."""
+    found: dict[str, None] = {}
+
+    def hook(name: str, layer: nn.Module, inputs: tuple[object, ...], output: object) -> None:
+        for each in (*inputs, *layer.parameters(recurse=False), output):
+            if isinstance(each, Tensor) and each.is_floating_point() and (each.abs() > limit).any():
+                found[name] = None
+
+    with ExitStack() as hooks:
+        for name in layers:
+            # Children too: a convolution can overflow where the activation after it does not.
+            for part in reference.get_submodule(name).modules():
+                hooks.enter_context(part.register_forward_hook(partial(hook, name)))
+        reference(_fresh(x))
+    return list(found)
+
+
+def _fresh(x: Any) -> Any:
+    """A model may overwrite its input."""
+    return tree_map_only(Tensor, Tensor.clone, x)

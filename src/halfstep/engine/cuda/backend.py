@@ -1,0 +1,71 @@
+"""A program as a back end: one recorded graph for each input shape."""
+
+from collections import OrderedDict
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from halfstep.engine.backend import Visit
+from halfstep.engine.check import relative_error
+from halfstep.engine.cuda.capture import Recorder, Replay
+from halfstep.engine.cuda.executor import Executor
+from halfstep.errors import warn
+
+MAX_GRAPHS = 8
+# A replay runs the kernels of the eager pass, of which only the order of sums may differ.
+_REPLAY_TOLERANCE = 1e-2
+
+
+@dataclass(frozen=True)
+class _Recording:
+    replay: Replay
+    input: Tensor
+    outputs: tuple[Tensor, ...]
+
+
+class CudaBackend:
+    def __init__(self, executor: Executor, recorder: Recorder) -> None:
+        self._executor = executor
+        self._recorder: Recorder | None = recorder
+        self._recordings: OrderedDict[torch.Size, _Recording] = OrderedDict()
+        triton = any(each.triton for each in executor.program.instructions)
+        self.name = "cuda+triton" if triton else "cuda"
+
+    def __call__(self, x: Tensor) -> tuple[Tensor, ...]:
+        if self._recorder is None:
+            return self._executor.run(x)
+        if x.shape not in self._recordings:
+            return self._record(x, self._recorder)
+        self._recordings.move_to_end(x.shape)
+        recording = self._recordings[x.shape]
+        recording.input.copy_(x)
+        recording.replay()
+        return tuple(output.clone() for output in recording.outputs)
+
+    def trace(self, x: Tensor, visit: Visit) -> None:
+        self._executor.run(x, visit)
+
+    def _record(self, x: Tensor, recorder: Recorder) -> tuple[Tensor, ...]:
+        """Runs `x` eagerly, and keeps a recording if its replay gives the same."""
+        static = x.clone()
+        # The copies belong to the caller's stream, which the warm-up's results do not.
+        expected = [each.clone() for each in recorder.warm_up(lambda: self._executor.run(static))]
+        if not all(each.isfinite().all() for each in expected):
+            return tuple(expected)  # Nothing could be checked against these.
+        try:
+            replay, outputs = recorder.record(lambda: self._executor.run(static))
+            replay()
+            pairs = zip(outputs, expected, strict=True)
+            if not all(relative_error(*pair) <= _REPLAY_TOLERANCE for pair in pairs):
+                raise RuntimeError("its replay gives other values than the eager pass")
+        except RuntimeError as error:
+            self._recorder = None
+            self._recordings.clear()
+            reason = str(error).partition("\n")[0]
+            warn(f"a CUDA graph could not be used ({reason}). Kernels are launched one by one.")
+        else:
+            self._recordings[x.shape] = _Recording(replay, static, outputs)
+            if len(self._recordings) > MAX_GRAPHS:
+                self._recordings.popitem(last=False)
+        return tuple(expected)

@@ -1,0 +1,92 @@
+"""A private FP32 copy of a model, with batch norm folded: what every back end starts from."""
+
+import copy
+from collections import Counter
+from dataclasses import replace
+
+import torch
+from torch import fx, nn
+
+from halfstep.errors import HalfstepError
+from halfstep.formats.model import Weights
+from halfstep.graph.fold_batchnorm import fold_batchnorm, folded_product
+from halfstep.network.network import Network
+from halfstep.precision.runtime import install, runtime_of
+
+
+def snapshot(model: nn.Module, device: torch.device) -> nn.Module:
+    _check_finite(model)
+    if type(model) is Network:
+        graph, tensors = fold_batchnorm(model.graph, model.state_dict())
+        twin: nn.Module = Network(replace(model.definition, graph=graph), Weights(tensors))
+    else:
+        twin = _copy_of(model)
+        _fold_pairs(twin)
+    return twin.to(device).eval().requires_grad_(False)
+
+
+def _check_finite(model: nn.Module) -> None:
+    # Buffers other than statistics may be masks, which hold infinities on purpose.
+    statistics = [(key, each) for key, each in model.named_buffers() if "running_" in key]
+    for key, tensor in [*model.named_parameters(), *statistics]:
+        if isinstance(tensor, nn.parameter.UninitializedTensorMixin):
+            raise HalfstepError(f"tensor {key} has no values yet. Call the model once first.")
+        if not tensor.is_floating_point() or not tensor.numel():
+            continue
+        low, high = tensor.detach().aminmax()
+        if not (low.isfinite() and high.isfinite()) or (key.endswith("running_var") and low < 0):
+            raise HalfstepError(
+                f"tensor {key} holds values from {low:g} to {high:g}, so the run that made it had "
+                "diverged, or these are another model's weights. Go back to an earlier checkpoint."
+            )
+
+
+def _copy_of(model: nn.Module) -> nn.Module:
+    try:
+        twin = copy.deepcopy(model)
+    except (RuntimeError, TypeError) as error:
+        raise HalfstepError(
+            f"{type(model).__name__} cannot be copied ({error}), and an engine needs its own "
+            "weights. Remove the attribute that `copy.deepcopy` stops at."
+        ) from None
+    if runtime_of(twin.float()):
+        install(twin, "fp32")  # In place of the plan that it was trained under.
+    return twin.eval()
+
+
+def _fold_pairs(model: nn.Module) -> None:
+    """Folds each batch norm that alone reads a convolution. The model keeps its own code."""
+    modules = dict(model.named_modules())
+    if not any(type(each) is nn.BatchNorm2d for each in modules.values()):
+        return
+    try:
+        # Tracing runs the model's code on proxies, which a forward pass may store.
+        shared = {id(each): each for each in model.parameters()}
+        nodes = fx.Tracer().trace(copy.deepcopy(model, shared)).nodes
+    except Exception:
+        return  # Code that branches on its input may pair them differently from call to call.
+    calls = [node for node in nodes if node.op == "call_module"]
+    read = [node.target.rpartition(".")[0] for node in nodes if node.op == "get_attr"]
+    uses = Counter([*(node.target for node in calls), *read])
+    for node in calls:
+        before = node.args[0] if node.args else None
+        if not isinstance(before, fx.Node) or before.op != "call_module" or len(before.users) > 1:
+            continue
+        conv, norm = modules[str(before.target)], modules[node.target]
+        if type(conv) is not nn.Conv2d or type(norm) is not nn.BatchNorm2d:
+            continue
+        hooked = any(each._forward_hooks or each._forward_pre_hooks for each in (conv, norm))
+        if uses[before.target] == uses[node.target] == 1 and not hooked and _fold(conv, norm):
+            for parent in modules.values():
+                for key in [key for key, child in parent._modules.items() if child is norm]:
+                    setattr(parent, key, nn.Identity())
+
+
+def _fold(conv: nn.Conv2d, norm: nn.BatchNorm2d) -> bool:
+    if norm.running_mean is None or norm.running_var is None or not norm.affine:
+        return False
+    statistics = (norm.weight, norm.bias, norm.running_mean, norm.running_var)
+    folded = folded_product(conv.weight, conv.bias, statistics, norm.eps)
+    # New parameters, since the old ones may be shared with another layer.
+    conv.weight, conv.bias = (nn.Parameter(each.detach()) for each in folded)
+    return True
