@@ -1,0 +1,37 @@
+"""Opening the data that a model's own definition names."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from halfstep.data.labelled_list import read_labelled_list
+from halfstep.data.lmdb_sets import read_lmdb
+from halfstep.data.locate import Locator, surroundings
+from halfstep.data.names import renumbered
+from halfstep.data.samples import DataSet
+from halfstep.errors import HalfstepError
+from halfstep.formats.caffe.label_map import read_label_map
+from halfstep.formats.caffe.paths import find_file, search_folders
+from halfstep.recipe import Feed
+
+
+def open_feed(feed: Feed, names: Sequence[str] | None = None) -> DataSet:
+    """The feed's samples, their classes numbered as in `names` if those are given."""
+    folder = Path(feed.folder)
+    source = find_file(feed.source, folder)
+    if source is None:
+        searched = Locator(search_folders(folder)).searched(Path(feed.source))
+        raise HalfstepError(
+            f"{feed.source}: cannot find the data that the model names{searched}. Correct that "
+            "path, or give a data set in its place."
+        )
+    dataset: DataSet
+    if feed.kind == "list":
+        folders = [*search_folders(folder), *surroundings(source)]
+        dataset = read_labelled_list(source, feed.root, folders)
+    else:
+        label_map = feed.label_map and find_file(feed.label_map, folder)
+        own_names = read_label_map(label_map, feed.background) if label_map else ()
+        dataset = read_lmdb(source, own_names, feed.background)
+    dataset = replace(dataset, split=source.name, in_order=not feed.shuffle)
+    return renumbered(dataset, names, source) if names else dataset

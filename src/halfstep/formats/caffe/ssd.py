@@ -1,0 +1,265 @@
+"""SSD's layers. DetectionOutput and MultiBoxLoss each describe one half of the same head."""
+
+import math
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+from halfstep.errors import HalfstepError, warn
+from halfstep.formats.caffe import schema
+from halfstep.formats.caffe.label_map import read_label_map
+from halfstep.formats.caffe.layer import Converter, Layer, Slot, Value
+from halfstep.formats.caffe.paths import find_file
+from halfstep.formats.caffe.schema import Message
+from halfstep.formats.caffe.ssd_heads import read_detection_output, read_multibox_loss
+from halfstep.formats.caffe.text import Text
+from halfstep.formats.model import Definition
+from halfstep.graph.arrays import AxisSoftmax, Flatten, Join, Reshape
+from halfstep.graph.graph import Node
+from halfstep.graph.ops import Activation, Identity
+from halfstep.graph.ssd import JoinPriors, Normalize, Permute, PriorBox, Ssd
+from halfstep.recipe import Evaluation
+
+_CURVES: Mapping[str, Any] = {"11point": "11point", "MaxIntegral": "envelope", "Integral": "raw"}
+
+
+def permute(layer: Layer) -> Value:
+    layer.expect()
+    order = tuple(layer.spec.permute_param.order)
+    if order[:1] not in ((), (0,)):
+        layer.fail("it moves the batch axis, which stays first here. Start the order with 0.")
+    return layer.add(Permute(tuple(axis - 1 for axis in order[1:])))
+
+
+def normalize(layer: Layer) -> Value:
+    layer.expect()
+    layer.axis(1)
+    settings = layer.spec.norm_param
+    op = Normalize(settings.across_spatial, settings.channel_shared, settings.eps)
+    return layer.add(op, blobs=[Slot("scale", layer.filler(settings, "scale_filler", 1.0))])
+
+
+def prior_box(layer: Layer) -> Value:
+    layer.expect(bottoms=2)
+    settings = layer.spec.prior_box_param
+    variances = tuple(settings.variance) or (0.1,)
+    if len(variances) not in (1, 4) or min(variances) <= 0:
+        layer.fail("it needs one variance or four, all above 0.", "prior_box_param", "variance")
+    op = PriorBox(
+        sizes=_sizes(layer),
+        variances=(variances * 4)[:4],
+        image=_both_axes(layer, "img_size", "img_h", "img_w"),
+        step=_both_axes(layer, "step", "step_h", "step_w"),
+        offset=settings.offset,
+        clip=settings.clip,
+    )
+    return layer.add(op, batch=1)
+
+
+def _sizes(layer: Layer) -> tuple[tuple[float, float], ...]:
+    settings = layer.spec.prior_box_param
+    # Caffe drops the fractions, so those are the priors that a trained model has learnt.
+    least, most = (
+        [int(size) for size in sizes] for sizes in (settings.min_size, settings.max_size)
+    )
+    if min(least, default=0) < 1:
+        layer.fail("it needs a min_size of 1 pixel or more.", "prior_box_param", "min_size")
+    if most and (
+        len(most) != len(least) or any(map(float.__ge__, settings.min_size, settings.max_size))
+    ):
+        layer.fail("give each min_size a larger max_size, or none.", "prior_box_param", "max_size")
+    ratios = [1.0]
+    for ratio in settings.aspect_ratio:
+        if ratio <= 0:
+            layer.fail("give each aspect_ratio above 0.", "prior_box_param", "aspect_ratio")
+        if all(abs(ratio - known) >= 1e-6 for known in ratios):
+            ratios += [ratio, 1 / ratio] if settings.flip else [ratio]
+    sizes: list[tuple[float, float]] = []
+    for index, side in enumerate(least):
+        squares = [side, math.sqrt(side * most[index])] if most else [side]
+        sizes += [(float(square), float(square)) for square in squares]
+        sizes += [(side * math.sqrt(ratio), side / math.sqrt(ratio)) for ratio in ratios[1:]]
+    return tuple(sizes)
+
+
+def _both_axes(layer: Layer, both: str, down: str, across: str) -> Any:
+    settings = layer.spec.prior_box_param
+    if not any(map(settings.HasField, (both, down, across))):
+        return None
+    apart = settings.HasField(down) or settings.HasField(across)
+    values = tuple(getattr(settings, name) for name in ((down, across) if apart else (both, both)))
+    if min(values) <= 0:
+        layer.fail(f"give {both}, or {down} and {across}, above 0.", "prior_box_param")
+    return values
+
+
+def detection_output(layer: Layer) -> Value:
+    layer.expect(bottoms=range(3, 5))  # A fourth is the image, for drawing on.
+    return layer.add(read_detection_output(layer.text), layer.bottoms[:3], batch=1)
+
+
+def multibox_loss(layer: Layer) -> Value:
+    layer.expect(bottoms=4)
+    return layer.add(read_multibox_loss(layer.text), layer.bottoms[:3], batch=1)
+
+
+def detection_evaluate(layer: Layer) -> Sequence[Value]:
+    """A measure of a whole data set, which `complete` puts into the recipe."""
+    layer.expect(bottoms=2)
+    return ()
+
+
+CONVERTERS: dict[str, Converter] = {
+    "Permute": permute,
+    "Normalize": normalize,
+    "PriorBox": prior_box,
+    "DetectionOutput": detection_output,
+    "MultiBoxLoss": multibox_loss,
+    "DetectionEvaluate": detection_evaluate,
+}
+
+
+def join_heads(nodes: Sequence[Node]) -> list[Node]:
+    """Keeps priors in FP32 on their way to a head, and has each head read logits."""
+    joined: dict[str, Node] = {}
+    priors: set[str] = set()
+    losses = [node for node in nodes if isinstance(node.op, Ssd) and node.op.scores != "given"]
+    for node in nodes:
+        if isinstance(node.op, Join | Identity) and priors.issuperset(node.inputs):
+            node = replace(node, op=JoinPriors())
+        if isinstance(node.op, PriorBox | JoinPriors):
+            priors.add(node.name)
+        elif isinstance(node.op, Ssd) and node not in losses:
+            node = _reading_logits(node, node.op, joined)
+        joined[node.name] = node
+    for loss in losses:
+        # One net may hold both halves. Two heads would then report every object twice.
+        for node in joined.values():
+            if isinstance(node.op, Ssd) and node not in losses and node.inputs == loss.inputs:
+                joined[loss.name] = replace(loss, op=Identity(), inputs=loss.inputs[1:2])
+    return list(joined.values())
+
+
+def _reading_logits(node: Node, head: Ssd, before: Mapping[str, Node]) -> Node:
+    def behind_reshaping(name: str) -> tuple[str, int | None]:
+        """The value that was only reshaped into `name`, and the last axis that it was given."""
+        last = None
+        while name in before and isinstance(op := before[name].op, Flatten | Reshape | Identity):
+            if last is None and isinstance(op, Reshape):
+                last = op.sizes[-1]
+            name = before[name].inputs[0]
+        return name, last
+
+    squashed = before.get(behind_reshaping(node.inputs[1])[0])
+    if squashed is None:
+        return node
+    logits, columns = behind_reshaping(squashed.inputs[0])
+    if squashed.op == Activation("logistic"):
+        head = replace(head, scores="logistic")
+    elif squashed.op == AxisSoftmax(2) and columns == head.columns:
+        head = replace(head, scores="softmax")
+    else:
+        return node
+    return replace(node, op=head, inputs=(node.inputs[0], logits, node.inputs[2]))
+
+
+def complete(definition: Definition, layers: Sequence[Text], solver: Text | None) -> Definition:
+    """Adds to a detector what the `layers` of its other phases and nets say about it."""
+    heads = [(node, node.op) for node in definition.graph.nodes if isinstance(node.op, Ssd)]
+    if not heads:
+        return definition
+    by_type = {layer.message.type: layer for layer in reversed(layers)}
+    last, head = heads[-1]
+    if len(heads) == 1:
+        head = _with_both_halves(head, by_type)
+        nodes = (replace(n, op=head) if n is last else n for n in definition.graph.nodes)
+        definition = replace(definition, graph=replace(definition.graph, nodes=tuple(nodes)))
+
+    recipe, augmentation = definition.recipe, definition.recipe.augmentation
+    if augmentation.windowing and (loss := by_type.get("MultiBoxLoss")):
+        difficult = loss.message.multibox_loss_param.use_difficult_gt
+        windowing = replace(augmentation.windowing, difficult=difficult)
+        augmentation = replace(augmentation, windowing=windowing)
+    training, test = (
+        feed and replace(feed, background=_background(head))
+        for feed in (recipe.training_feed, recipe.test_feed)
+    )
+    recipe = replace(
+        recipe,
+        augmentation=augmentation,
+        training_feed=training,
+        test_feed=test,
+        evaluation=_evaluation(by_type.get("DetectionEvaluate"), solver),
+    )
+    return replace(definition, recipe=recipe, names=definition.names or _names(head, layers))
+
+
+def _with_both_halves(head: Ssd, layers: Mapping[str, Text]) -> Ssd:
+    if layer := layers.get("DetectionOutput"):
+        head = replace(
+            head, selection=_agreeing(read_detection_output(layer), head, layer).selection
+        )
+    if layer := layers.get("MultiBoxLoss"):
+        head = replace(head, loss=_agreeing(read_multibox_loss(layer), head, layer).loss)
+    return head
+
+
+def _agreeing(other: Ssd, head: Ssd, layer: Text) -> Ssd:
+    settings = {
+        "columns": "num_classes",
+        "background": "background_label_id",
+        "coding": "code_type",
+        "use_variances": "the encoding of variances",
+    }
+    if differing := [
+        word for name, word in settings.items() if getattr(other, name) != getattr(head, name)
+    ]:
+        warn(
+            f"{layer.place()}: layer {layer.message.name} disagrees with the net's other half on "
+            f"{' and '.join(differing)}, so there its own setting is not used."
+        )
+    return other
+
+
+def _background(head: Ssd) -> int:
+    """The label that no class has."""
+    return head.classes if head.background is None else head.background
+
+
+def _names(head: Ssd, layers: Sequence[Text]) -> tuple[str, ...]:
+    """From a label map that a layer names, or else one beside the net, if it has the right size."""
+    folder = layers[0].path.parent
+    written = (
+        settings.label_map_file
+        for layer in layers
+        for settings in (
+            layer.message.annotated_data_param,
+            layer.message.detection_output_param.save_output_param,
+        )
+    )
+    found = [
+        read_label_map(path, _background(head))
+        for name in written
+        if (path := find_file(name, folder))
+    ]
+    if not found and len(beside := list(folder.glob("*label*map*.prototxt"))) == 1:
+        with suppress(HalfstepError):  # Nobody asked for this file.
+            found = [read_label_map(beside[0], _background(head))]
+    return next((names for names in found if len(names) == head.classes), ())
+
+
+def _evaluation(layer: Text | None, solver: Text | None) -> Evaluation:
+    settings: Message = (
+        layer.message.detection_evaluate_param if layer else schema.new("DetectionEvaluate")
+    )
+    # `caffe test_detection` has another default than a solver.
+    version = solver.message.ap_version if solver else "11point"
+    if solver and version not in _CURVES:
+        solver.fail(f"ap_version is {version!r}. Use one of {', '.join(_CURVES)}.", "ap_version")
+    return Evaluation(
+        overlap=settings.overlap_threshold,
+        curve=_CURVES[version],
+        difficult=settings.evaluate_difficult_gt,
+        in_pixels=bool(settings.name_size_file),
+    )
