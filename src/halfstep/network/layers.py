@@ -11,17 +11,11 @@ from halfstep.detection.decode import head_output
 from halfstep.graph import ops
 from halfstep.graph.graph import Op, Shape
 from halfstep.graph.heads import Head
-from halfstep.network import functions
+from halfstep.graph.ssd import JoinPriors, Normalize, Permute, PriorBox, Ssd
+from halfstep.network import arrays, functions, ssd
 from halfstep.network.activations import activate, at_least_fp32
-
-
-class Layer(nn.Module):
-    """The module of one node. A precision plan treats it and its children as one layer."""
-
-    def __init__(self, op: Op) -> None:
-        super().__init__()
-        self.op = op
-        self.layer_kind = op.kind
+from halfstep.network.array_layers import build_array_layer
+from halfstep.network.layer import Layer
 
 
 class Stateless(Layer):
@@ -62,9 +56,17 @@ class Stateless(Layer):
                 return functions.softmax(op, x)
             case ops.Identity() | ops.Cost():
                 return x
+            case Permute():
+                return ssd.permute(op, x)
+            case PriorBox():
+                return ssd.priors(op, *inputs)
+            case JoinPriors():
+                return torch.cat(inputs, 2)
+            case Ssd():
+                return ssd.detections(op, *inputs)
             case Head():
                 return head_output(op, x)
-        raise TypeError(f"no PyTorch form for {op.kind}")
+        return arrays.compute(op, inputs)
 
     def extra_repr(self) -> str:
         return repr(self.op)
@@ -102,8 +104,11 @@ class Conv(Layer):
         self.activation = op.activation
 
     def forward(self, x: Tensor) -> Tensor:
-        x = self.conv(x)
-        return activate(x if self.norm is None else self.norm(x), self.activation)
+        return self.finish(self.conv(x))
+
+    def finish(self, sums: Tensor) -> Tensor:
+        """Batch norm and activation. Graph mode puts a fused kernel in its place."""
+        return activate(sums if self.norm is None else self.norm(sums), self.activation)
 
     def extra_repr(self) -> str:
         return self.activation.function
@@ -178,6 +183,17 @@ class WeightedAdd(Layer):
         return sizes / (1e-4 + sizes.sum(0)) + (raw - fixed)
 
 
+class Normalized(Layer):
+    op: Normalize
+
+    def __init__(self, op: Normalize, shapes: Sequence[Shape]) -> None:
+        super().__init__(op)
+        self.scale = nn.Parameter(torch.ones(op.tensors(shapes)["scale"]))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return ssd.normalize(self.op, x, self.scale)
+
+
 def build_layer(op: Op, input_shapes: Sequence[Shape]) -> Layer:
     """The module for `op`, called with one tensor for each input. Its tensors await loading."""
     match op:
@@ -191,6 +207,8 @@ def build_layer(op: Op, input_shapes: Sequence[Shape]) -> Layer:
             return Local(op, input_shapes[0])
         case ops.BatchNorm():
             return BatchNorm(op, input_shapes[0])
+        case Normalize():
+            return Normalized(op, input_shapes)
         case ops.WeightedAdd():
             return WeightedAdd(op, input_shapes)
-    return Stateless(op)
+    return build_array_layer(op, input_shapes) or Stateless(op)
