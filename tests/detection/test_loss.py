@@ -105,7 +105,7 @@ SEEDS = st.integers(0, 2**32 - 1)
 
 
 def scene(head, seed):
-    """A 3x4 grid, and so many truths in its first image that several collide. One image is empty."""
+    """A 3x4 grid, with so many truths in the first image that some collide. One is empty."""
     random = np.random.default_rng(seed)
     anchors = len(head.anchors if isinstance(head, Region) else head.mask)
     raw = random.normal(size=(3, anchors * (12 if isinstance(head, GaussianYolo) else 8), 3, 4))

@@ -90,7 +90,10 @@ def ciou(a: Boxes, b: Boxes) -> Boxes:
 def shape_overlap(kind: Overlap, a: Boxes, b: Boxes) -> Boxes:
     """The measure `kind` of two (width, height) pairs that share a centre."""
     xp = _library(a)
-    measure: Any = {"iou": iou, "giou": giou, "diou": diou, "ciou": ciou}[kind]
+    if kind == "iou":  # The common case, and k-means' inner loop, needs no corners.
+        shared = xp.minimum(a[..., 0], b[..., 0]) * xp.minimum(a[..., 1], b[..., 1])
+        return shared / (a[..., 0] * a[..., 1] + b[..., 0] * b[..., 1] - shared)
+    measure: Any = {"giou": giou, "diou": diou, "ciou": ciou}[kind]
     return measure(*(xp.concatenate([xp.zeros_like(size), size], -1) for size in (a, b)))
 
 

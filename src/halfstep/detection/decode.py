@@ -11,7 +11,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from halfstep.detection import slots
+from halfstep.detection.head_inputs import Raw
 from halfstep.detection.slots import AnchorHead, Size
+from halfstep.detection.ssd_boxes import Predictions, best_scores
 from halfstep.graph.heads import GaussianYolo, Grid, Head, Region, Yolo
 
 
@@ -50,7 +52,7 @@ class _Candidates:
 
 @torch.no_grad()
 def decode(
-    heads: Sequence[Head], raws: Sequence[Tensor], input_size: Size, threshold: float
+    heads: Sequence[Head], raws: Sequence[Raw], input_size: Size, threshold: float
 ) -> list[Detections]:
     """For each image of the batch, what scores above `threshold`, before suppression.
 
@@ -58,6 +60,12 @@ def decode(
     """
     numbers, values, first_slot = [], [], 0
     for head, raw in zip(heads, raws, strict=True):
+        if isinstance(raw, Predictions):
+            rows, boxes = best_scores(raw, threshold, first_slot)
+            numbers.append(rows)
+            values.append(boxes)
+            first_slot += raw.offsets[0, ..., 0].numel()
+            continue
         found = _candidates(head, raw.float(), input_size, threshold)
         row, label = (found.scores > threshold).nonzero(as_tuple=True)
         numbers.append(torch.stack([found.images[row], found.slots[row] + first_slot, label], 1))

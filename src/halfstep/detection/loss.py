@@ -5,15 +5,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from halfstep.detection.head_inputs import Raw
 from halfstep.detection.region_delta import region_delta
 from halfstep.detection.slots import Size
+from halfstep.detection.ssd_boxes import Predictions
+from halfstep.detection.ssd_loss import multibox_loss
 from halfstep.detection.truths import Truths
 from halfstep.detection.yolo_delta import yolo_delta
 from halfstep.errors import HalfstepError
 from halfstep.graph.heads import Head, Region, Yolo
 
 
-def head_loss(head: Head, raw: Tensor, truths: Tensor, input_size: Size, seen: int) -> Tensor:
+def head_loss(head: Head, raw: Raw, truths: Tensor, input_size: Size, seen: int) -> Tensor:
     """A scalar whose value is Darknet's cost and whose gradient is minus Darknet's Δ.
 
     The two are tied together by hand because Δ is not the cost's gradient in any mode. Both are
@@ -22,7 +25,11 @@ def head_loss(head: Head, raw: Tensor, truths: Tensor, input_size: Size, seen: i
     `truths` is (images, boxes, 5), with rows of x, y, w, h and class padded by zeros. Leave it on
     the host: then nothing here waits for the device. `input_size` is this batch's (height, width),
     and `seen` counts the images trained on, these included.
+
+    An SSD's loss is an ordinary one. It is multiplied by the images, to count as a sum too.
     """
+    if isinstance(raw, Predictions):
+        return multibox_loss(raw, truths) * len(raw)
     raw = raw.float()
     values, objects = raw.detach(), Truths.of(truths, head.classes)
     if isinstance(head, Yolo):

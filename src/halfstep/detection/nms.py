@@ -5,6 +5,7 @@ from numpy.typing import NDArray
 
 from halfstep.detection.boxes import diou, iou
 from halfstep.detection.decode import Detections
+from halfstep.graph.ssd import Selection
 
 _BLOCK = 96
 """Boxes compared all against all at once: few enough that the wasted pairs cost little."""
@@ -38,6 +39,31 @@ def suppress(found: Detections, overlap: float, beta: float | None = None) -> De
         if len(rest):
             alive[rest] = ~clashes(block[kept & (classes[block] == last)], rest).any(0)
     return found[alive].by_score()
+
+
+def select(found: Detections, rule: Selection) -> Detections:
+    """`suppress`, with limits on the boxes that go in and come out."""
+    found = found[np.lexsort((-found.scores, found.classes))]
+    if rule.candidates is not None:
+        rank = np.arange(len(found)) - np.searchsorted(found.classes, found.classes)
+        found = found[rank < rule.candidates]
+    if rule.decay < 1 and rule.overlap > 0.5:
+        return found[_surviving_decay(found, rule)].by_score()[: rule.kept]
+    return suppress(found, rule.overlap)[: rule.kept]
+
+
+def _surviving_decay(found: Detections, rule: Selection) -> NDArray[np.bool_]:
+    """One box at a time, because each is judged by the threshold that holds at its turn."""
+    kept = np.zeros(len(found), bool)
+    for label in np.unique(found.classes):
+        rows, overlap = np.flatnonzero(found.classes == label), rule.overlap
+        worst = np.zeros(len(rows), np.float32)
+        for turn, row in enumerate(rows):
+            if worst[turn] <= overlap:
+                kept[row] = True
+                worst = np.maximum(worst, iou(found.boxes[row], found.boxes[rows]))
+                overlap *= rule.decay if overlap > 0.5 else 1
+    return kept
 
 
 def in_darknet_order(kept: Detections, candidates: Detections) -> Detections:

@@ -97,17 +97,25 @@ class Matches:
         overlaps = iou(ours, objects.boxes) * same
         counted = ~(objects.difficult | objects.crowd)
 
-        rows = np.zeros(len(found), _MATCH)
-        rows["class"], rows["score"], rows["truth"] = found.classes, found.scores, -1
-        rows["iou"] = overlaps[:, counted].max(1, initial=0)
-        if (hit := rows["iou"] > self._overlap).any():
-            rows["truth"][hit] = self._truths.sum() + overlaps[hit][:, counted].argmax(1)
+        truth, best = np.full(len(found), -1), overlaps[:, counted].max(1, initial=0)
+        if (hit := best > self._overlap).any():
+            truth[hit] = overlaps[hit][:, counted].argmax(1)
 
         inside = intersection(ours, objects.boxes[objects.crowd]) > self._overlap * area(ours)
         excused = (inside & same[:, objects.crowd]).any(1)
         excused |= (overlaps[:, objects.difficult] > self._overlap).any(1)
-        self._parts.append(rows[hit | ~excused])
-        self._truths += np.bincount(objects.classes[counted], minlength=len(self._truths))
+        kept = hit | ~excused
+        self._record(found[kept], truth[kept], best[kept], objects.classes[counted])
+
+    def _record(
+        self, found: Detections, truth: NDArray[Any], best: NDArray[Any], classes: NDArray[Any]
+    ) -> None:
+        """`truth` is each detection's row among the image's `classes`, or -1; `best`, its IoU."""
+        rows = np.zeros(len(found), _MATCH)
+        rows["class"], rows["score"], rows["iou"] = found.classes, found.scores, best
+        rows["truth"] = np.where(truth < 0, -1, self._truths.sum() + truth)
+        self._parts.append(rows)
+        self._truths += np.bincount(classes, minlength=len(self._truths))
 
     def __len__(self) -> int:
         return sum(map(len, self._parts))
@@ -117,8 +125,11 @@ class Matches:
         results: list[float | None] = []
         for rows, truths in self._by_class():
             ranked = rows["truth"][np.argsort(-rows["score"], kind="stable")]
-            results.append(average_precision(_first(ranked), truths, points) if truths else None)
+            results.append(self._average_precision(_first(ranked), truths, points))
         return results
+
+    def _average_precision(self, hits: NDArray[np.bool_], truths: int, points: int) -> float | None:
+        return average_precision(hits, truths, points) if truths else None
 
     def counts(self, threshold: float) -> list[Counts]:
         """Of each class. Truths are claimed in the order in which the detections were added."""

@@ -120,7 +120,7 @@ class Priors:
 def anchor_sizes(head: AnchorHead, grid: Size, input_size: Size) -> NDArray[np.float32]:
     """Every anchor, in the mask or not, as fractions of the network's input."""
     height, width = grid if isinstance(head, Region) else input_size
-    return np.array(head.anchors, np.float32) / np.array([width, height], np.float32)
+    return np.divide(head.anchors, (width, height), dtype=np.float32)
 
 
 @lru_cache(maxsize=128)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import fmean
 from typing import Any
 
@@ -11,13 +11,20 @@ from numpy.typing import NDArray
 
 from halfstep.data.samples import ClassificationSet, DataSet, DetectionSet
 from halfstep.detection.coco import CocoScorer
+from halfstep.detection.pascal import PascalMatches, in_pixels
 from halfstep.detection.scores import Counts, Matches, Objects
 from halfstep.engine.pipeline import Pipeline, Runner, Search, Times
 from halfstep.engine.sources import file_job
 from halfstep.errors import HalfstepError
+from halfstep.formats.model import Definition
+from halfstep.graph.heads import heads_of
+from halfstep.graph.ssd import Ssd
+from halfstep.recipe import Evaluation
 
 Progress = Callable[[int, int], None]
 """Called with the images done and their total."""
+
+_ALL_PLAUSIBLE = Search(threshold=0.005)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,7 +37,9 @@ class Scoring:
     """The score above which detections are counted. AP does not depend on it."""
     points: int = 0
     """The recalls at which AP samples the curve. 0: the area under it."""
-    search: Search = Search(threshold=0.005)
+    search: Search = _ALL_PLAUSIBLE
+    rules: Evaluation | None = None
+    """A model's own, in place of Darknet's and of `points`."""
     coco: bool = False
     top: int = 5
     """The k of a classifier's top-k."""
@@ -41,6 +50,16 @@ class Scoring:
                 f"AP cannot be taken at {self.points} recall points. Use 0 for the area under the "
                 "curve, 11 for VOC 2007 or 101 for COCO."
             )
+
+
+def own_scoring(definition: Definition) -> Scoring:
+    """What the model's definition asks to be measured by."""
+    rules, heads = definition.recipe.evaluation, heads_of(definition.graph)
+    if rules is None or not heads or not isinstance(head := heads[-1][1], Ssd):
+        return Scoring()
+    search = Search(threshold=min(head.selection.threshold, 1))
+    points = 11 if rules.curve == "11point" else 0
+    return Scoring(overlap=rules.overlap, points=points, search=search, rules=rules)
 
 
 @dataclass(frozen=True)
@@ -153,17 +172,25 @@ def evaluate_detector(
     pipeline = _pipeline_for(engine, dataset)
     if not isinstance(dataset, DetectionSet):
         raise HalfstepError("the model is a classifier. Give a detector, which has a head.")
-    matches = {overlap: Matches(pipeline.classes, overlap) for overlap in (scoring.overlap, 0.5)}
+    rules = scoring.rules
+    matches = {
+        overlap: PascalMatches(pipeline.classes, replace(rules, overlap=overlap))
+        if rules
+        else Matches(pipeline.classes, overlap)
+        for overlap in (scoring.overlap, 0.5)
+    }
     coco = CocoScorer(pipeline.classes) if scoring.coco else None
 
     jobs = (file_job(sample.path, pipeline.channels) for sample in dataset.samples)
     with closing(pipeline.detect(jobs, scoring.search)) as results:
         for done, ((frame, found), sample) in enumerate(zip(results, dataset.samples, strict=True)):
             objects = Objects(sample.boxes, sample.classes, sample.difficult, sample.crowd)
+            if coco:
+                coco.add(found, objects, frame.size, sample.areas)
+            if rules and rules.in_pixels:
+                found, objects = in_pixels(found, objects, frame.size)
             for tally in matches.values():
                 tally.add(found, objects)
-            if coco:
-                coco.add(found, objects, (frame.image.shape[0], frame.image.shape[1]), sample.areas)
             if progress:
                 progress(done + 1, len(dataset))
 

@@ -4,7 +4,6 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
-from itertools import repeat
 from typing import TypeVar
 
 Item = TypeVar("Item")
@@ -31,6 +30,8 @@ def in_background(
 def ahead(items: Generator[Item, None, None]) -> Generator[Item, None, None]:
     """The same items, each produced on another thread while the one before it is in use."""
     boxed = ([item] for item in items)
-    with closing(items), closing(in_background(lambda _: next(boxed, []), repeat(None))) as fetched:
-        while box := next(fetched):
+    with closing(items), ThreadPoolExecutor(1, "halfstep") as pool:
+        coming: Future[list[Item]] = pool.submit(next, boxed, [])
+        while box := coming.result():
+            coming = pool.submit(next, boxed, [])
             yield box[0]

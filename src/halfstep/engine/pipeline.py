@@ -15,14 +15,18 @@ from torch import Tensor
 
 from halfstep.data.fitting import boxes_to_image, fit, fit_batch
 from halfstep.data.images import single_threaded_opencv
-from halfstep.data.samples import Image
+from halfstep.data.samples import Image, Size
 from halfstep.detection.decode import Detections, decode
-from halfstep.detection.nms import in_darknet_order, suppress
+from halfstep.detection.head_inputs import HeadInputs
+from halfstep.detection.nms import in_darknet_order, select, suppress
 from halfstep.engine.overlap import ahead, in_background
 from halfstep.errors import HalfstepError
 from halfstep.formats.model import Definition
 from halfstep.graph.heads import heads_of
+from halfstep.graph.ssd import Ssd
 
+_OVERLAP = 0.45
+"""For NMS, if neither the user nor the model gives one."""
 _BATCH_PIXELS = {"cpu": 1 << 18, "accelerator": 1 << 22}
 """Enough input to hide the cost of a call. More only pushes a CPU's activations out of cache."""
 _BATCH_BYTES = 1 << 26
@@ -49,6 +53,12 @@ class Frame:
     """In its video, from 0."""
     rate: float | None = None
     """The video's frames a second."""
+    network_seconds: float = 0.0
+    """Its share of the time that its batch took, once it has been through."""
+
+    @property
+    def size(self) -> Size:
+        return self.image.shape[0], self.image.shape[1]
 
 
 Job = Callable[[], Frame | None]
@@ -60,14 +70,14 @@ class Search:
     """Which boxes to keep."""
 
     threshold: float = 0.25
-    overlap: float = 0.45
-    """NMS drops a box that overlaps a better one of its class by more."""
+    overlap: float | None = None
+    """NMS drops a box that overlaps a better one of its class by more. None: as the model says."""
     darknet_order: bool = False
     """Whether to list them as Darknet stores them, instead of best first."""
 
     def __post_init__(self) -> None:
         for name, value in (("threshold", self.threshold), ("overlap", self.overlap)):
-            if not 0 <= value <= 1:
+            if value is not None and not 0 <= value <= 1:
                 raise HalfstepError(f"{name} is {value!r}. Give a number from 0 to 1.")
 
 
@@ -97,6 +107,7 @@ class Pipeline:
         self.shape = next(iter(graph.inputs.values()))
         self.channels, self._size = self.shape[0], (self.shape[1], self.shape[2])
         self.heads = [head for _, head in heads_of(graph)]
+        self._head_inputs = HeadInputs(graph)
         self.classes = (
             self.heads[-1].classes if self.heads else prod(graph.shapes()[graph.outputs[0]])
         )
@@ -116,8 +127,10 @@ class Pipeline:
         """Each frame with its boxes, as fractions of the frame."""
 
         def decoded() -> Iterator[list[tuple[Frame, Detections]]]:
-            for frames, raws in outputs:
+            for frames, values in outputs:
                 start = time.perf_counter()
+                named = dict(zip(self.definition.graph.outputs, values, strict=True))
+                raws = self._head_inputs(named, self._size)
                 found = decode(self.heads, raws, self._size, search.threshold)
                 self.times.decoding += time.perf_counter() - start
                 yield list(zip(frames, found, strict=True))
@@ -143,7 +156,7 @@ class Pipeline:
     def classify_pixels(self, images: NDArray[np.uint8]) -> NDArray[np.float32]:
         """As `classify`, for one batch that is in memory: threads would cost more than the work."""
         start = time.perf_counter()
-        x = fit_batch(images, self.shape, self.definition.preprocessing)
+        x = fit_batch(images, (self.channels, *self._size), self.definition.preprocessing)
         self.times.reading += time.perf_counter() - start
         scores = self._run(x)[0].flatten(1).cpu().numpy()
         self.times.total += time.perf_counter() - start
@@ -161,12 +174,16 @@ class Pipeline:
 
     def _keep(self, frame: Frame, found: Detections, search: Search) -> Detections:
         # Back to the image first, as in Darknet: DIoU changes when one axis is stretched.
-        image_size = (frame.image.shape[0], frame.image.shape[1])
         boxes = boxes_to_image(
-            torch.from_numpy(found.boxes), image_size, self._size, self.definition.preprocessing
+            torch.from_numpy(found.boxes), frame.size, self._size, self.definition.preprocessing
         )
         found = replace(found, boxes=boxes.numpy())
-        kept = suppress(found, search.overlap, self.heads[-1].nms_beta)
+        head, overlap = self.heads[-1], search.overlap
+        if isinstance(head, Ssd):
+            rule = head.selection
+            kept = select(found, rule if overlap is None else replace(rule, overlap=overlap))
+        else:
+            kept = suppress(found, _OVERLAP if overlap is None else overlap, head.nms_beta)
         return in_darknet_order(kept, found) if search.darknet_order else kept
 
     def _outputs(
@@ -175,7 +192,10 @@ class Pipeline:
         start = time.perf_counter() - self.times.total
         with single_threaded_opencv(), closing(ahead(self._batches(jobs))) as batches:
             for frames, x in batches:
-                yield frames, self._run(x)
+                before = self.times.network
+                outputs = self._run(x)
+                share = (self.times.network - before) / len(frames)
+                yield [replace(frame, network_seconds=share) for frame in frames], outputs
                 self.times.total = time.perf_counter() - start
 
     def _batches(self, jobs: Iterable[Job]) -> Generator[tuple[list[Frame], Tensor], None, None]:

@@ -57,14 +57,14 @@ def predict(
     sources: Source | Iterable[Source],
     *,
     threshold: float = 0.25,
-    overlap: float = 0.45,
+    overlap: float | None = None,
     top: int = 5,
 ) -> list[Prediction]:
     """A prediction for each image, and for each frame of each video.
 
     A source is the path of an image, a video or a folder of them, or a uint8 RGB array. A detector
     keeps the boxes that score above `threshold` and overlap no better box of their class by more
-    than `overlap`. A classifier gives its `top` best classes.
+    than `overlap`: by default the model's own, or 0.45. A classifier gives its `top` best classes.
     """
     pipeline, search = Pipeline(engine), Search(threshold=threshold, overlap=overlap)
     jobs = jobs_of(inputs_of(sources), pipeline.channels)
@@ -86,7 +86,7 @@ def predictions(
 
 
 def describe_boxes(pipeline: Pipeline, frame: Frame, found: Detections) -> Prediction:
-    height, width, _ = frame.image.shape
+    height, width = frame.size
     found = found.by_score()
     boxes = corners(found.boxes).clip(0, 1) * [width, height, width, height]
     rows = zip(found.classes.tolist(), found.scores.tolist(), boxes.tolist(), strict=True)

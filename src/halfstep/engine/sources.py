@@ -1,7 +1,7 @@
 """What a user may ask to have looked at, as jobs for a pipeline."""
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -90,7 +90,7 @@ def forgiving(job: Job) -> Job:
     return attempt
 
 
-def video_jobs(source: str | int, channels: int) -> Iterator[Job]:
+def video_jobs(source: str | int, channels: int) -> Generator[Job, None, None]:
     """The frames of a file, or of the camera with that number."""
     name = source if isinstance(source, str) else f"camera {source}"
     with VideoReader(Path(source) if isinstance(source, str) else source, channels) as video:

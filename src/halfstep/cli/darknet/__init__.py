@@ -9,7 +9,7 @@ from halfstep.errors import HalfstepError
 
 _TEST = "-thresh -ext_output -out -letter_box -save_labels"
 _DEMO = (
-    "-c -s -thresh -ext_output -letter_box -out_filename -prefix -json_file_output -time_limit_sec "
+    "-c -thresh -ext_output -letter_box -out_filename -prefix -json_file_output -time_limit_sec "
     "-benchmark -dontdraw_bbox -json_port -mjpeg_port -http_post_host"
 )
 _TRAIN = "-clear -gpus -seed -chart -show_imgs -mjpeg_port"
@@ -23,10 +23,8 @@ COMMANDS = {
         "auto",
     ): "train.detector_train",
     Syntax("detector test", "DATA CFG WEIGHTS [IMAGE]", _TEST): "detect.detector_test",
-    Syntax(
-        "detector map", "DATA CFG WEIGHTS", "-points -iou_thresh -thresh -letter_box"
-    ): "score.detector_map",
-    Syntax("detector valid", "DATA CFG WEIGHTS", "-out -letter_box"): "results.detector_valid",
+    Syntax("detector map", "DATA CFG WEIGHTS", "-points -iou_thresh -thresh"): "score.detector_map",
+    Syntax("detector valid", "DATA CFG WEIGHTS", "-out"): "results.detector_valid",
     Syntax("detector demo", "DATA CFG WEIGHTS [VIDEO]", _DEMO, "auto"): "video.detector_demo",
     Syntax(
         "detector calc_anchors", "DATA", "-num_of_clusters -width -height -seed"

@@ -1,0 +1,70 @@
+"""`detector test` and `detect`."""
+
+from pathlib import Path
+
+import click
+
+from halfstep.cli.console import note
+from halfstep.cli.darknet.arguments import Arguments
+from halfstep.cli.darknet.model import open_engine, print_heads
+from halfstep.cli.darknet.objects import by_box, image_lines, json_log, shown
+from halfstep.cli.darknet.prompt import Questions, print_time
+from halfstep.data.darknet_data import DataFile
+from halfstep.data.images import write_image
+from halfstep.data.labels import label_path
+from halfstep.data.locate import as_path
+from halfstep.detection.decode import Detections
+from halfstep.engine.drawing import draw
+from halfstep.engine.pipeline import Frame, Pipeline, Search
+from halfstep.engine.predict import describe_boxes
+from halfstep.files import write_atomically
+
+_COCO = Path("cfg/coco.data")
+_PICTURE = "predictions.jpg"
+
+
+def detector_test(args: Arguments) -> None:
+    _test(args, DataFile.read(args.word("DATA")), args.fraction("-thresh", 0.25))
+
+
+def detect(args: Arguments) -> None:
+    _test(args, DataFile.read(_COCO) if _COCO.is_file() else None, args.fraction("-thresh", 0.24))
+
+
+def _test(args: Arguments, data: DataFile | None, threshold: float) -> None:
+    pipeline = Pipeline(open_engine(args, data))
+    search = Search(threshold=threshold, darknet_order=True)
+    questions = Questions(args.optional_word("IMAGE"), pipeline.channels)
+    if "-dont_show" not in args:
+        note(f"Halfstep opens no window. The picture goes to {_PICTURE}.", style="dim")
+
+    def save_picture(frame: Frame, found: Detections) -> None:
+        write_image(_PICTURE, draw(frame.image, describe_boxes(pipeline, frame, found)))
+
+    undrawn = None
+    with json_log(args.text("-out"), pipeline) as log:
+        for frame, everything in questions.answers(lambda jobs: pipeline.detect(jobs, search)):
+            found = shown(everything, pipeline)
+            print_heads(pipeline.definition)
+            print_time(frame)
+            for line in image_lines(found, pipeline, frame.size if "-ext_output" in args else None):
+                click.echo(line)
+            log(frame.source, found)
+            if "-save_labels" in args:
+                _save_labels(frame, everything)
+            # Each picture replaces the last, so only one that can be looked at is worth drawing.
+            if questions.waits:
+                save_picture(frame, found)
+            else:
+                undrawn = frame, found
+    if undrawn:
+        save_picture(*undrawn)
+    questions.finish()
+
+
+def _save_labels(frame: Frame, found: Detections) -> None:
+    lines = (
+        f"{box.classes[box.scores.argmax()]} {' '.join(f'{v:.4f}' for v in box.boxes[0])}\n"
+        for box in by_box(found)
+    )
+    write_atomically(label_path(as_path(frame.source)), "".join(lines))

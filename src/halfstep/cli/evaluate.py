@@ -1,0 +1,148 @@
+"""`halfstep eval`."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+from halfstep.cli import inference, options
+from halfstep.cli.console import progress, show, show_json, table
+
+if TYPE_CHECKING:
+    from halfstep.detection.scores import Counts
+    from halfstep.engine.evaluate import ClassificationScores, DetectionScores
+
+_LISTED = 30
+"""The most classes of a classifier that get a row each. The JSON has them all."""
+
+
+@click.command("eval")
+@click.argument("model")
+@click.argument("data")
+@options.weights
+@options.names
+@click.option("--split", metavar="NAME", help="The part to score on.  [default: the held-out one]")
+@click.option(
+    "--iou",
+    type=inference.FRACTION,
+    metavar="IOU",
+    help="The overlap that a box must exceed to find an object.  [default: 0.5]",
+)
+@click.option(
+    "--points",
+    type=click.IntRange(min=0),
+    metavar="N",
+    help="Take AP at N recalls: 11 for VOC 2007, 101 for COCO.  [default: the area]",
+)
+@click.option(
+    "--threshold",
+    type=inference.FRACTION,
+    default=0.25,
+    show_default=True,
+    metavar="SCORE",
+    help="Precision, recall and the counts are of the boxes that score more.",
+)
+@click.option(
+    "--min-score",
+    type=inference.FRACTION,
+    metavar="SCORE",
+    help="AP is of the boxes that score more.  [default: 0.005]",
+)
+@inference.nms
+@click.option("--coco", is_flag=True, help="Also COCO's AP and AR. Needs the coco extra.")
+@inference.top
+@options.precision
+@options.device
+@options.threads
+@options.seed
+@options.as_json
+def command(
+    model: str,
+    data: str,
+    weights: Path | None,
+    names: Path | None,
+    split: str | None,
+    iou: float | None,
+    points: int | None,
+    threshold: float,
+    min_score: float | None,
+    nms: float | None,
+    coco: bool,
+    top: int,
+    precision: str,
+    device: str | None,
+    threads: int | None,
+    seed: int,
+    as_json: bool,
+) -> None:
+    """Score a detector or a classifier on a data set."""
+    from halfstep.data.sources import open_dataset
+    from halfstep.engine.evaluate import DetectionScores, Scoring, evaluate, own_scoring
+    from halfstep.engine.pipeline import Search
+    from halfstep.network.loading import read_named
+
+    chosen = options.set_up(device, threads, seed)
+    definition, stored = read_named(model, weights, names)
+    own = own_scoring(definition)
+    floor = own.search.threshold if min_score is None else min_score
+    scoring = Scoring(
+        overlap=own.overlap if iou is None else iou,
+        threshold=threshold,
+        points=own.points if points is None else points,
+        search=Search(threshold=min(floor, threshold), overlap=nms),
+        rules=own.rules if points is None else None,
+        coco=coco,
+        top=top,
+    )
+    dataset = open_dataset(data, split, definition.names or None)
+    engine = inference.engine_for(definition, stored, precision, chosen, threads)
+    with progress("Scoring", len(dataset)) as bar:
+        scores = evaluate(engine, dataset, scoring, bar)
+
+    if as_json:
+        show_json({"split": dataset.split} | scores.as_json())
+    else:
+        images = f"on the {len(dataset)} images of {dataset.split or data}"
+        if isinstance(scores, DetectionScores):
+            _show_detection(scores, images)
+        else:
+            _show_classification(scores, images)
+    inference.report_times(scores.times)
+
+
+def _show_detection(scores: "DetectionScores", images: str) -> None:
+    def cells(ap: float | None, counts: "Counts") -> list[str]:
+        shares = counts.precision, counts.recall, counts.f1, counts.average_iou
+        numbers = counts.true_positives, counts.false_positives, counts.false_negatives
+        if ap is None:
+            return ["0", *"-----", *map(str, numbers)]
+        return [str(counts.truths), *(f"{x:.3f}" for x in (ap, *shares)), *map(str, numbers)]
+
+    rows = table("class", "objects", "AP", "precision", "recall", "F1", "IoU", "TP", "FP", "FN")
+    for score in scores.classes:
+        if score.ap is not None or score.counts.false_positives:
+            rows.add_row(score.name, *cells(score.ap, score.counts))
+    rows.add_row("all", *cells(scores.map, scores.counts), style="bold")
+    show(rows)
+
+    scoring, (label, value) = scores.scoring, scores.headline
+    form = f"{scoring.points} recall points" if scoring.points else "area under the curve"
+    show(f"\n{label} = {value:.4f} ({form}) {images}", style="bold")
+    show(f"Columns after AP count the boxes that score over {scoring.threshold:g}.")
+    if absent := sum(score.ap is None for score in scores.classes):
+        show(f"Classes without objects, left out of the mean: {absent} of {len(scores.classes)}.")
+    if scores.coco:
+        figures = [f"{name} {'-' if x is None else f'{x:.3f}'}" for name, x in scores.coco.items()]
+        show(f"\nCOCO  {'  '.join(figures[:6])}\n      {'  '.join(figures[6:])}")
+
+
+def _show_classification(scores: "ClassificationScores", images: str) -> None:
+    present = [row for row in scores.by_class() if row[1]]
+    if len(present) <= _LISTED:
+        rows = table("class", "images", "correct", "top-1")
+        for name, count, right in present:
+            rows.add_row(name, str(count), str(right), f"{right / count:.4f}")
+        show(rows)
+        show()
+    also = f", top-{scores.k} = {scores.topk:.4f}" if 1 < scores.k < len(scores.names) else ""
+    show(f"top-1 = {scores.top1:.4f}{also} {images}", style="bold")

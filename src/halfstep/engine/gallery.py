@@ -1,0 +1,62 @@
+"""A folder of drawn predictions."""
+
+import os
+from collections.abc import Generator, Iterable
+from contextlib import ExitStack, closing
+from itertools import count
+from pathlib import Path
+
+from halfstep.data.images import write_image
+from halfstep.data.video import VideoWriter
+from halfstep.engine.drawing import draw
+from halfstep.engine.overlap import in_background
+from halfstep.engine.pipeline import Frame
+from halfstep.engine.predict import Prediction
+
+_LEGIBLE = 320
+"""A smaller image is enlarged until its long side has this many pixels, to make room for text."""
+
+
+class Gallery:
+    """Names each picture after its source, and never like an input or like another picture."""
+
+    def __init__(self, folder: Path, inputs: Iterable[str]) -> None:
+        self._folder = folder
+        self._taken = {_identity(name) for name in inputs}
+        self._open = ExitStack()
+        self._video: VideoWriter | None = None
+        self.written: list[Path] = []
+
+    def save(
+        self, results: Iterable[tuple[Frame, Prediction]]
+    ) -> Generator[tuple[Prediction, Path | None], None, None]:
+        """Each prediction with its file. Drawing and encoding run beside whatever makes them."""
+        with self._open, closing(in_background(self._add, results)) as saved:
+            yield from saved
+
+    def _add(self, result: tuple[Frame, Prediction]) -> tuple[Prediction, Path]:
+        frame, prediction = result
+        picture = draw(frame.image, prediction, -(-_LEGIBLE // max(frame.image.shape[:2])))
+        source = Path(frame.source)
+        if frame.rate is None:
+            suffix = source.suffix if source.suffix.lower() in (".jpg", ".jpeg") else ".png"
+            write_image(self._claim(source.stem, suffix), picture)
+            return prediction, self.written[-1]
+        if self._video is None or frame.number == 0:
+            self._open.close()
+            path = self._claim(source.stem, ".avi" if source.suffix.lower() == ".avi" else ".mp4")
+            self._video = self._open.enter_context(VideoWriter(path, frame.rate))
+        self._video.write(picture)
+        return prediction, self.written[-1]
+
+    def _claim(self, stem: str, suffix: str) -> Path:
+        paths = (self._folder / f"{stem}{f'-{n}' if n > 1 else ''}{suffix}" for n in count(1))
+        path = next(path for path in paths if _identity(path) not in self._taken)
+        self._taken.add(_identity(path))
+        self.written.append(path)
+        return path
+
+
+def _identity(path: str | Path) -> str:
+    """Equal for two names of one file, also where the file system ignores case."""
+    return os.path.realpath(path).casefold()
