@@ -4,7 +4,7 @@ import threading
 from pathlib import Path
 
 from halfstep.data.images import read_image
-from halfstep.data.samples import Image
+from halfstep.data.samples import Image, Packed
 
 DEFAULT_BUDGET = 1 << 30
 
@@ -19,11 +19,11 @@ class ImageCache:
     def __init__(self, channels: int, budget: int = DEFAULT_BUDGET) -> None:
         self._channels = channels
         self._budget = budget
-        self._images: dict[Path, Image] = {}
+        self._images: dict[Path | Packed, Image] = {}
         self._lock = threading.Lock()
         self.bytes = 0
 
-    def get(self, path: Path) -> Image:
+    def get(self, path: Path | Packed) -> Image:
         """The image, read-only."""
         image = self._images.get(path)
         if image is None:

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from halfstep.data.images import entries_of, images_in
-from halfstep.data.names import in_sorted_order, names_file_in, read_names
+from halfstep.data.names import as_name, in_sorted_order, names_file_in, read_names
 from halfstep.data.samples import TRAINING, VALIDATION, ClassificationSet, Splits
 from halfstep.data.text import counted, some_of
 from halfstep.errors import HalfstepError, warn
@@ -18,7 +18,9 @@ def class_folder_splits(root: Path) -> Splits | None:
     """None if the folder is not laid out this way."""
     inside = {folder.name.lower(): folder for folder in _folders_in(root)}
     parts = {_SPLITS[name]: folder for name, folder in inside.items() if name in _SPLITS}
-    parts = parts or {"train": root}
+    # Without folders inside it, a `train` beside other folders is the vehicle.
+    if not parts or (len(parts) < len(inside) and not any(map(_folders_in, parts.values()))):
+        parts = {"train": root}
     # A flat `test` folder, as competitions hand out, has no labels to score on.
     classes = {split: found for split, folder in parts.items() if (found := _classes_in(folder))}
     every_class = {name for found in classes.values() for name in found}
@@ -36,7 +38,9 @@ def _folders_in(folder: Path) -> list[Path]:
 
 
 def _classes_in(folder: Path) -> dict[str, list[Path]]:
-    found = {inner.name: images_in(inner, recursive=True) for inner in _folders_in(folder)}
+    found: dict[str, list[Path]] = {}
+    for inner in _folders_in(folder):
+        found.setdefault(as_name(inner.name), []).extend(images_in(inner, recursive=True))
     return {name: images for name, images in found.items() if images}
 
 

@@ -1,7 +1,6 @@
 """COCO's JSON annotations."""
 
 import json
-import math
 import os
 import re
 from collections.abc import Iterator
@@ -12,10 +11,11 @@ from typing import Any
 
 from halfstep.data.images import entries_of, read_image
 from halfstep.data.locate import Locator, as_path, missing_images, surroundings
-from halfstep.data.samples import DetectionSet, Size, Splits
+from halfstep.data.names import as_name
+from halfstep.data.samples import VALIDATION, DetectionSet, Size, Splits
 from halfstep.data.survey import Label, Survey, box_from_corners
 from halfstep.data.text import number_in, shortened
-from halfstep.errors import HalfstepError, place
+from halfstep.errors import HalfstepError, place, warn
 from halfstep.files import read_text
 
 _SPLIT = re.compile(r"(?<![a-z])(?:trainval|train|validation|valid|val|test)(?![a-z])")
@@ -91,6 +91,11 @@ class _Record:
         value = self.fields.get(key)
         return default if value is None else self._number(value, key)
 
+    def name(self) -> str:
+        if not (name := as_name(str(self.get("name")))):
+            raise self.refusal("name", "the class's name")
+        return name
+
     def box(self) -> list[float]:
         value = self.get("bbox")
         if not isinstance(value, list) or len(value) != 4:
@@ -104,7 +109,7 @@ class _Record:
     def _number(self, value: object, key: str) -> float:
         if isinstance(value, str):
             return number_in(value.strip(), self.where, repr(key))
-        if not isinstance(value, int | float) or not abs(value) < 1e30 or math.isnan(value):
+        if not isinstance(value, int | float) or not abs(value) < 1e30:
             raise self.refusal(key, "finite numbers")
         return float(value)
 
@@ -112,7 +117,8 @@ class _Record:
 def read_coco(path: Path) -> DetectionSet:
     """Classes are the categories in the order of their ids, which may have gaps."""
     document = _load(path)
-    categories = _by_id(document, "categories")
+    annotations = list(document.records("annotations"))
+    categories = _without_headings(_by_id(document, "categories"), annotations)
     ordered = sorted(categories, key=lambda key: (isinstance(key, str), key))
     class_ids = {key: index for index, key in enumerate(ordered)}
     images = _by_id(document, "images")
@@ -120,7 +126,7 @@ def read_coco(path: Path) -> DetectionSet:
     sizes = {key: _size_of(record, files[key]) for key, record in images.items()}
 
     labels: dict[int | str, list[Label]] = {key: [] for key in images}
-    for record in document.records("annotations"):
+    for record in annotations:
         image, category = record.identifier("image_id"), record.identifier("category_id")
         if image not in images:
             raise record.refusal("image_id", "the id of one of the images, or remove the entry")
@@ -136,7 +142,7 @@ def read_coco(path: Path) -> DetectionSet:
         for index, key in enumerate(images)
     ]
     survey.report(path)
-    return DetectionSet(tuple(str(categories[key].get("name")).strip() for key in ordered), samples)
+    return DetectionSet(tuple(categories[key].name() for key in ordered), samples)
 
 
 def _load(path: Path) -> _Record:
@@ -177,10 +183,26 @@ def _by_id(document: _Record, key: str) -> dict[int | str, _Record]:
     return records
 
 
+def _without_headings(
+    categories: dict[int | str, _Record], annotations: list[_Record]
+) -> dict[int | str, _Record]:
+    """Roboflow lists the project's name as a category. As a class it would score 0 in a mean."""
+    parents = [record.fields.get("supercategory") for record in categories.values()]
+    kept = dict(categories)
+    for key, record in categories.items():
+        name = record.get("name")
+        is_heading = record.fields.get("supercategory") == "none" != name and name in parents
+        if is_heading and all(one.identifier("category_id") != key for one in annotations):
+            warn(f"{record.where}: left out {name!r}, which only heads the other categories.")
+            del kept[key]
+    return kept
+
+
 def _find_images(path: Path, records: list[_Record]) -> list[Path]:
     """The JSON does not say where its images are, so the usual places are tried."""
     written = [as_path(str(record.get("file_name"))) for record in records]
     splits = [path.stem.rpartition("_")[2], *_SPLIT.findall(path.name), path.stem]
+    splits += VALIDATION if set(splits) & set(VALIDATION) else ()
     inner = [
         *(folder for split in splits for folder in (split, f"images/{split}", f"{split}/images")),
         *("", "images", "JPEGImages", "data"),

@@ -148,12 +148,12 @@ class DataFile:
             raise HalfstepError(f"{lack}. Point `names` at a file with one class on each line.")
         if "names" in self:  # Darknet trains without that file too.
             warn(f"{lack}. Going by the classes' numbers.")
-        return numbered(count)
+        return tuple(fallback) if fallback and len(fallback) == count else numbered(count)
 
     def _annotated(self, key: str, names: tuple[str, ...]) -> DetectionSet:
-        samples = read_labelled(self.images(key), len(names), self.file(key))
+        samples = read_labelled(self.images(key), len(names), self.where(key))
         if key in ("valid", "val") and "difficult" in self:
-            extras = read_labelled(self.images("difficult"), len(names), self.file("difficult"))
+            extras = read_labelled(self.images("difficult"), len(names), self.where("difficult"))
             if len(extras) != len(samples):
                 raise HalfstepError(
                     f"{self.where('difficult')}: `difficult` lists {len(extras)} images and "
@@ -172,8 +172,8 @@ class DataFile:
                 f"{self.where('classes')}: {count} classes need as many labels and names, but "
                 f"there are {len(labels)} and {len(names)}. Make the three agree."
             )
-        images, listing = self.images(key), self.file(key)
-        found = [_class_in_path(image, labels[:count], listing) for image in images]
+        images = self.images(key)
+        found = _classes_in_paths(images, labels[:count], self.where(key))
         return ClassificationSet(names[:count], images, np.array(found, np.int64))
 
 
@@ -187,25 +187,31 @@ def _with_difficult(sample: Annotated, extra: Annotated) -> Annotated:
     )
 
 
-def _class_in_path(image: Path, labels: tuple[str, ...], listing: Path) -> int:
-    """The label that occurs in the path.
+def _classes_in_paths(images: list[Path], labels: tuple[str, ...], where: str) -> list[int]:
+    """For each image, the label that occurs in its path.
 
     Darknet searches the whole path, so a folder `cats_vs_dogs` confuses it. Here the part nearest
     the file decides, and `c10` wins over the `c1` inside it.
     """
-    parts = (image.stem, *reversed(image.absolute().parts[:-1]))
-    # A label may hold separators itself, as "/cat/" does to keep "bobcat" out.
-    for part in (*parts, image.absolute().as_posix()):
-        found = [label for label in labels if label in part]
-        found = [one for one in found if not any(one != other and one in other for other in found)]
-        if len(found) == 1:
-            return labels.index(found[0])
-        if found:
+    class_ids = {label: labels.index(label) for label in labels}
+    lengths = set(map(len, labels))
+
+    def labels_in(text: str) -> list[str]:
+        pieces = {text[at : at + length] for length in lengths for at in range(len(text))}
+        found = pieces & class_ids.keys()
+        return sorted(one for one in found if not any(one in other for other in found - {one}))
+
+    def class_of(image: Path) -> int:
+        # The whole path comes last, for a label such as "/cat/" that holds separators itself.
+        whole = image.absolute()
+        parts = (image.stem, *reversed(whole.parts[:-1]), whole.as_posix())
+        found = next(filter(None, map(labels_in, parts)), [])
+        if len(found) != 1:
+            problem = f"several labels ({some_of(found)})" if found else "none of the labels"
             raise HalfstepError(
-                f"{listing}: the path {image} contains several labels: {some_of(found)}. "
-                "Rename the image so that it has only its own."
+                f"{where}: the path {image} contains {problem}. Put exactly one of "
+                f"{some_of(labels)} in the image's name, or in its folder's."
             )
-    raise HalfstepError(
-        f"{listing}: the path {image} contains none of the labels ({some_of(labels)}). "
-        "Put its class's label in its name, or in its folder's."
-    )
+        return class_ids[found[0]]
+
+    return list(map(class_of, images))

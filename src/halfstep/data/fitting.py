@@ -1,4 +1,4 @@
-"""From an image of any size to a network's input, and back, with Darknet's arithmetic."""
+"""From an image of any size to a network's input, and back."""
 
 from dataclasses import dataclass
 
@@ -7,7 +7,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from halfstep.data.images import to_unit_range, with_channels
+from halfstep.data.images import with_channels
+from halfstep.data.levels import from_unit_range, standardize
+from halfstep.data.resizing import padded, resized, size_when_fitted
 from halfstep.data.samples import Image, Size
 from halfstep.recipe import Preprocessing
 
@@ -17,7 +19,7 @@ _STRIP = 32
 
 
 def fit(image: Image, size: Size, preprocessing: Preprocessing) -> Tensor:
-    """The image as a (channels, height, width) input in [0, 1], laid out channels-last."""
+    """The image as a (channels, height, width) input, laid out channels-last."""
     out = np.empty((*size, image.shape[2]), np.float32)
     fit_into(out, image, preprocessing)
     return torch.from_numpy(out).permute(2, 0, 1)
@@ -32,7 +34,7 @@ def fit_batch(
     if images.shape[1:] in (out.shape[1:], (height, width, 1)) and _is_left_alone(
         (height, width), preprocessing
     ):
-        to_unit_range(images, out)
+        standardize(images, out, preprocessing)
     else:
         for image, slot in zip(images, out, strict=True):
             fit_into(slot, with_channels(image, channels), preprocessing)
@@ -43,26 +45,24 @@ def fit_into(out: NDArray[np.float32], image: Image, preprocessing: Preprocessin
     """Fills (height, width, channels) floats."""
     image_size, size = (image.shape[0], image.shape[1]), (out.shape[0], out.shape[1])
     if image_size == size and _is_left_alone(size, preprocessing):
-        to_unit_range(image, out)
+        standardize(image, out, preprocessing)
         return
     scaled = scaled_size(image_size, size, preprocessing)
+    if preprocessing.interpolation:
+        pixels = padded(resized(image, scaled, preprocessing.interpolation), size, preprocessing)
+        corner = (pixels.shape[0] - size[0]) // 2, (pixels.shape[1] - size[1]) // 2
+        standardize(pixels, out, preprocessing, corner)
+        return
     if preprocessing.fit == "letterbox":
         out.fill(LETTERBOX_GREY)
     rows, columns = (_Axis.centred(*sides) for sides in zip(image_size, scaled, size, strict=True))
     _interpolate(image, rows, columns, out[rows.covered, columns.covered])
+    from_unit_range(out, preprocessing)
 
 
 def scaled_size(image_size: Size, size: Size, preprocessing: Preprocessing) -> Size:
     """What the whole image is resized to, before it is centred on the input."""
-    (h, w), (height, width) = image_size, size
-    if preprocessing.fit == "letterbox":
-        if width * h < height * w:
-            return max(1, h * width // w), width
-        return height, max(1, w * height // h)
-    if preprocessing.fit == "crop":
-        short = max(size)
-        return (h * short // w, short) if w < h else (short, w * short // h)
-    return size
+    return size_when_fitted(image_size, preprocessing.canvas or size, preprocessing.fit)
 
 
 def boxes_to_image(

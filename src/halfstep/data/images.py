@@ -11,7 +11,7 @@ import cv2
 import numpy as np
 from numpy.typing import NDArray
 
-from halfstep.data.samples import Image
+from halfstep.data.samples import Image, Packed
 from halfstep.errors import HalfstepError
 from halfstep.files import StrPath, read_bytes, write_atomically
 
@@ -59,6 +59,8 @@ def entries_of(folder: Path) -> list[Path]:
 def read_image(path: StrPath, channels: int = 3) -> Image:
     """Obeys EXIF rotation, drops alpha and keeps the top 8 of 16 bits, as Darknet does."""
     _check_channels(channels)
+    if isinstance(path, Packed):
+        return path.read(channels)
     # OpenCV is given bytes because it cannot open every Unicode path on Windows.
     encoded = np.frombuffer(read_bytes(path), np.uint8)
     try:
@@ -85,11 +87,11 @@ def write_image(path: StrPath, image: Image) -> None:
 
 def with_channels(image: Image, channels: int) -> Image:
     """Grey, RGB or RGBA pixels as grey or RGB."""
-    _check_channels(channels)
     image = as_image(image)
     found = image.shape[2]
     if found == channels:
         return image
+    _check_channels(channels)
     if found not in (1, 3, 4):
         raise HalfstepError(f"An image has {found} channels. Pass grey, RGB or RGBA pixels.")
     if found == 1:

@@ -45,7 +45,7 @@ def _names_its_folder(path: Path) -> bool:
     return any(name.lower() in ("images", "jpegimages") for name in path.parts)
 
 
-def read_labelled(images: Sequence[Path], classes: int, source: Path) -> list[Annotated]:
+def read_labelled(images: Sequence[Path], classes: int, source: str) -> list[Annotated]:
     """Each image with the objects of its label file. Without one it shows only background."""
     survey, locator = Survey(), Locator()
     files = [locator.find(*_label_places(image)) for image in images]

@@ -1,4 +1,4 @@
-"""Training batches. Each is a pure function of the seed and its number, so a run resumes exactly."""
+"""Training batches: each a pure function of the seed and its number, so runs resume exactly."""
 
 import os
 import time
@@ -17,9 +17,11 @@ from torch import Tensor
 
 from halfstep.data.augment.classifier import ClassifierAugmenter, leaves_images_alone, smoothed
 from halfstep.data.augment.detector import DetectorAugmenter
+from halfstep.data.augment.windows import WindowAugmenter
 from halfstep.data.cache import DEFAULT_BUDGET, ImageCache
 from halfstep.data.fitting import fit_batch
-from halfstep.data.images import single_threaded_opencv, to_unit_range, with_channels
+from halfstep.data.images import single_threaded_opencv, with_channels
+from halfstep.data.levels import from_unit_range, in_unit_range, standardize
 from halfstep.data.samples import ClassificationSet, DataSet, DetectionSet, Image, Size
 from halfstep.data.sampling import indices_at, iterations_for, size_at
 from halfstep.errors import HalfstepError, warn
@@ -33,7 +35,7 @@ _MOST_WORKERS = 8
 @dataclass(frozen=True)
 class Batch:
     images: Tensor
-    """(batch, channels, height, width) in [0, 1], channels-last."""
+    """(batch, channels, height, width), preprocessed and channels-last."""
     targets: Tensor
     """(batch, boxes, 5) rows of x, y, w, h and class, zero-padded; or (batch, classes)."""
     sources: tuple[str, ...]
@@ -114,8 +116,10 @@ class Loader:
         if self._gathers:
             return 0  # The batch takes less time than handing it over from a thread.
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+        # With no core free, a worker would stall PyTorch's whole team at each barrier, which
+        # costs more than making the batch between steps.
         busy = torch.get_num_threads() if self._gpu is None else 1
-        return min(max((cores or 1) - busy, 1), _MOST_WORKERS)
+        return min(max((cores or 1) - busy, 0), _MOST_WORKERS)
 
     def _start_worker(self) -> None:
         # A new thread would pin its memory through GPU 0, and leave a context there.
@@ -147,7 +151,7 @@ class Loader:
 
     def _make(self, iteration: int) -> Batch:
         dataset = self._dataset
-        indices = indices_at(iteration, self._batch, len(dataset), self._seed)
+        indices = indices_at(iteration, self._batch, len(dataset), self._seed, dataset.in_order)
         if self._gathers and isinstance(dataset, ClassificationSet):
             return self._gather(dataset, indices)
         # Each image has a generator of its own, so none depends on how the others were made.
@@ -184,11 +188,13 @@ class Loader:
         size, letterbox = (images.shape[1], images.shape[2]), self._preprocessing.fit == "letterbox"
         found = []
         for slot, out in zip(slots, images, strict=True):
-            augmenter = DetectorAugmenter(size, self._augmentation, letterbox, slot.random)
-            pixels, rows = augmenter.draw(
-                (image, dataset.samples[index]) for image, index in self._draws(slot)
-            )
-            to_unit_range(pixels, out)
+            samples = ((image, dataset.samples[index]) for image, index in self._draws(slot))
+            if windows := self._windows(slot):
+                rows = windows.draw(out, *next(samples))
+            else:
+                augmenter = DetectorAugmenter(size, self._augmentation, letterbox, slot.random)
+                pixels, rows = augmenter.draw(samples)
+                standardize(pixels, out, self._preprocessing)
             found.append(rows)
         targets = np.zeros((len(slots), max(1, *map(len, found)), 5), np.float32)
         for target, rows in zip(targets, found, strict=True):
@@ -199,12 +205,24 @@ class Loader:
         self, dataset: ClassificationSet, slots: list[_Slot], images: NDArray[np.float32]
     ) -> NDArray[np.float32]:
         size, settings = self._shape[1:], self._augmentation
+        plain = in_unit_range(self._preprocessing)
         targets = np.zeros((len(slots), len(dataset.names)), np.float32)
         for slot, out, target in zip(slots, images, targets, strict=True):
             samples = ((image, int(dataset.labels[index])) for image, index in self._draws(slot))
-            augmenter = ClassifierAugmenter(size, settings, self._preprocessing, slot.random)
-            augmenter.draw(samples, out, target)
+            if windows := self._windows(slot):
+                image, label = next(samples)
+                windows.draw(out, image)
+                target[label] = 1
+            else:
+                ClassifierAugmenter(size, settings, plain, slot.random).draw(samples, out, target)
+                from_unit_range(out, self._preprocessing)
         return smoothed(targets, settings.label_smoothing)
+
+    def _windows(self, slot: _Slot) -> WindowAugmenter | None:
+        settings = self._augmentation.windowing
+        if settings is None:
+            return None
+        return WindowAugmenter(settings, self._augmentation.flip, self._preprocessing, slot.random)
 
     def _draws(self, slot: _Slot) -> Iterator[tuple[Image, int]]:
         """The slot's own sample, then random ones for as long as a mixture wants more."""

@@ -12,7 +12,12 @@ from halfstep.errors import HalfstepError, place
 
 def as_path(written: str) -> Path:
     """A path from any system: quotes off, backslashes as separators, `~` as the home folder."""
-    return Path(os.path.expanduser(unquoted(written).replace("\\", "/").replace("\0", "")))
+    text = unquoted(written).replace("\\", "/").replace("\0", "")
+    try:
+        os.fsencode(text)
+    except UnicodeEncodeError:  # An ASCII locale, though the names on disk are UTF-8.
+        text = os.fsdecode(text.encode(errors="replace"))
+    return Path(os.path.expanduser(text))
 
 
 def surroundings(path: Path) -> list[Path]:

@@ -2,28 +2,38 @@
 
 import re
 import unicodedata
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+from numpy.typing import NDArray
 
 from halfstep.data.images import entries_of
 from halfstep.data.samples import ClassificationSet, DataSet
 from halfstep.data.text import counted, lines_of, some_of
 from halfstep.errors import HalfstepError, warn
 from halfstep.files import StrPath
+from halfstep.formats.caffe.label_map import read_label_map
 
 # VOC's words, which Darknet's coco.names also uses, for COCO's classes.
 _SYNONYMS = {"aeroplane": "airplane", "motorbike": "motorcycle", "sofa": "couch", "tvmonitor": "tv"}
+_MOST_CLASSES = 1 << 20
 
 
 def read_names(path: StrPath) -> tuple[str, ...]:
-    """One name a line. Blank lines and comments are not classes."""
-    names = tuple(line for _, line in lines_of(path))
+    """One name a line, or a label map. Blank lines and comments are not classes."""
+    if Path(path).suffix.lower() == ".prototxt":
+        return read_label_map(path)
+    names = tuple(as_name(line) for _, line in lines_of(path))
     if not names:
         raise HalfstepError(f"{path}: found no class names. Write one on each line.")
     return names
+
+
+def as_name(text: str) -> str:
+    """Names that look alike are made equal: plain single spaces, accents composed."""
+    return " ".join(unicodedata.normalize("NFC", text).replace("\0", "").split())
 
 
 def names_file_in(folder: Path) -> Path | None:
@@ -44,6 +54,20 @@ def names_file_in(folder: Path) -> Path | None:
 def numbered(count: int) -> tuple[str, ...]:
     """The names of classes that have none."""
     return tuple(map(str, range(count)))
+
+
+def classes_of(
+    labels: Sequence[int], names: tuple[str, ...], where: Callable[[int], str]
+) -> tuple[str, ...]:
+    """`names`, or else numbers up to the highest label. `where` places a label by its index."""
+    count = len(names) or _MOST_CLASSES
+    for label in (min(labels), max(labels)):
+        if not 0 <= label < count:
+            limit = f" to {count - 1}, as there are {count} names" if names else " up, without gaps"
+            raise HalfstepError(
+                f"{where(labels.index(label))}: the class is {label}. Number them from 0{limit}."
+            )
+    return names or numbered(max(labels) + 1)
 
 
 def in_sorted_order(names: Iterable[str]) -> tuple[str, ...]:
@@ -68,7 +92,9 @@ def renumbered(dataset: DataSet, names: Sequence[str], source: StrPath) -> DataS
                 "Check the model and --names."
             )
         images = dataset.images
-        images = images[kept] if isinstance(images, np.ndarray) else [images[i] for i in kept]
+        images = (
+            images[kept] if isinstance(images, np.ndarray) else [images[i] for i in kept.tolist()]
+        )
         return replace(dataset, names=names, images=images, labels=targets[dataset.labels[kept]])
 
     classes = np.concatenate([sample.classes for sample in dataset.samples])
@@ -111,12 +137,12 @@ def match_classes(own: tuple[str, ...], model: tuple[str, ...], source: StrPath)
 
 def _spelling(name: str) -> str:
     """What is left of a name when case, spacing and VOC's dialect are set aside."""
-    plain = re.sub(r"[\s_-]", "", unicodedata.normalize("NFC", name).casefold())
+    plain = re.sub(r"[\s_-]", "", as_name(name).casefold())
     return _SYNONYMS.get(plain, plain)
 
 
 def _report_left_out(
-    classes: np.typing.NDArray[np.int64], noun: str, dataset: DataSet, source: StrPath
+    classes: NDArray[np.int64], noun: str, dataset: DataSet, source: StrPath
 ) -> None:
     if len(classes):
         names = [dataset.names[index] for index in np.unique(classes)]

@@ -1,5 +1,6 @@
 """What every data set is read into."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -14,11 +15,25 @@ Size = tuple[int, int]
 """Height and width, in pixels."""
 
 
+class Packed(ABC):
+    """An image inside a database. It stands wherever the path of an image to read does."""
+
+    @abstractmethod
+    def read(self, channels: int) -> Image: ...
+
+    @abstractmethod
+    def __fspath__(self) -> str:
+        """Its name in messages. No file has it."""
+
+    def __str__(self) -> str:
+        return self.__fspath__()
+
+
 @dataclass(frozen=True, eq=False)
 class Annotated:
     """An image and its objects."""
 
-    path: Path
+    path: Path | Packed
     boxes: NDArray[np.float32]
     """(objects, 4): centre x, centre y, width and height as fractions of the image."""
     classes: NDArray[np.int64]
@@ -49,6 +64,8 @@ class DetectionSet:
     samples: Sequence[Annotated]
     split: str = ""
     """What its source calls this part."""
+    in_order: bool = False
+    """Whether training takes the samples as they come, instead of shuffling them."""
 
     def __len__(self) -> int:
         return len(self.samples)
@@ -57,11 +74,13 @@ class DetectionSet:
 @dataclass(frozen=True, eq=False)
 class ClassificationSet:
     names: tuple[str, ...]
-    images: Sequence[Path] | NDArray[np.uint8]
+    images: Sequence[Path | Packed] | NDArray[np.uint8]
     """Files, or (samples, height, width, channels) pixels."""
     labels: NDArray[np.int64]
     split: str = ""
     """What its source calls this part."""
+    in_order: bool = False
+    """Whether training takes the samples as they come, instead of shuffling them."""
 
     def __len__(self) -> int:
         return len(self.labels)

@@ -20,9 +20,13 @@ def iterations_for(epochs: float, samples: int, batch: int) -> int:
     return math.ceil(epochs * samples / batch)
 
 
-def indices_at(iteration: int, batch: int, samples: int, seed: int) -> NDArray[np.int64]:
+def indices_at(
+    iteration: int, batch: int, samples: int, seed: int, in_order: bool = False
+) -> NDArray[np.int64]:
     """A batch's slice of an endless chain of shuffled passes, so that every batch is full."""
     start, stop = iteration * batch, (iteration + 1) * batch
+    if in_order:
+        return np.arange(start, stop, dtype=np.int64) % samples
     parts = [
         _shuffled(samples, seed, epoch)[max(start - epoch * samples, 0) : stop - epoch * samples]
         for epoch in range(start // samples, (stop - 1) // samples + 1)

@@ -12,6 +12,8 @@ from halfstep.data.coco import coco_file_in, coco_splits
 from halfstep.data.darknet_data import DataFile
 from halfstep.data.idx import idx_splits, is_idx
 from halfstep.data.images import entries_of, is_image
+from halfstep.data.labelled_list import is_labelled_list, list_splits
+from halfstep.data.lmdb_sets import lmdb_splits
 from halfstep.data.mnist import fetch_mnist
 from halfstep.data.names import renumbered
 from halfstep.data.samples import TRAINING, VALIDATION, DataSet, DetectionSet, Splits
@@ -20,10 +22,11 @@ from halfstep.data.voc import is_voc, voc_splits
 from halfstep.data.yolo_yaml import yaml_splits
 from halfstep.errors import HalfstepError, warn
 from halfstep.files import StrPath
+from halfstep.formats.caffe.database import is_database
 
 _KINDS = (
     "Give a Darknet .data, a YOLO data.yaml, a COCO JSON, a VOC folder, a folder of class "
-    "folders, a folder of IDX files, or `mnist`."
+    "folders, a folder of IDX files, an LMDB, a list of images and classes, or `mnist`."
 )
 _DESCRIPTIONS = (".data", ".dataset", ".yaml", ".yml")
 
@@ -64,24 +67,21 @@ def _read(splits: Splits, split: str, names: Sequence[str] | None, source: StrPa
 
 
 def _choose(splits: Splits, asked: str | None, source: StrPath) -> str:
-    if asked == "train" and splits.named is None and splits.training:
-        return splits.training
-    for name in VALIDATION if asked in VALIDATION else TRAINING if asked in TRAINING else ():
-        if name in splits.readers and asked not in splits.readers:
+    candidates: tuple[str | None, ...] = (asked,)
+    if asked is None:
+        candidates = (splits.named, splits.held_out)
+    elif asked in TRAINING:
+        candidates = (asked, splits.training) if splits.named else (splits.training,)
+    elif asked in VALIDATION:
+        candidates = (asked, *VALIDATION)
+    elif asked == "test":
+        candidates = (asked, splits.held_out, *VALIDATION)
+    for name in candidates:
+        if name is not None and name in splits.readers:
             return name
-    if asked is not None and asked in splits.readers:
-        return asked
-    if asked is None and splits.named:
-        return splits.named
-    if asked == "train" and splits.training:
+    if asked in (None, "test", *VALIDATION) and splits.training and not splits.held_out:
+        _warn_of_training_images(source)
         return splits.training
-    if asked in (None, "test", *VALIDATION):
-        if splits.held_out and asked not in VALIDATION:
-            return splits.held_out
-        if splits.training and not splits.held_out:
-            if splits.training not in VALIDATION:
-                _warn_of_training_images(source)
-            return splits.training
     raise HalfstepError(
         f"{source}: it has no `{asked or 'test'}` split, only {some_of(list(splits.readers), 10)}. "
         "Add that split, or choose one of these."
@@ -105,6 +105,8 @@ def _files_of(dataset: DataSet) -> set[str]:
 
 def _splits_of(source: StrPath, names: Sequence[str] | None) -> Splits:
     path = Path(source)
+    if is_database(path) and (splits := lmdb_splits(path)):
+        return splits
     if os.path.isdir(path):
         return _splits_in(path, names)
     if not os.path.exists(path):
@@ -118,6 +120,8 @@ def _splits_of(source: StrPath, names: Sequence[str] | None) -> Splits:
         return yaml_splits(path)
     if is_image(path) or suffix in (".xml", ".gz", ".zip", ".cfg", ".names", ".weights"):
         raise HalfstepError(f"{source}: this file does not describe a data set. {_KINDS}")
+    if suffix not in _DESCRIPTIONS and is_labelled_list(path):
+        return list_splits(path)
     return DataFile.read(path).splits(names)
 
 
@@ -140,7 +144,7 @@ def _splits_in(folder: Path, names: Sequence[str] | None) -> Splits:
         return replace(coco_splits(file), named=None)
     if inner := [str(path) for path in entries if path.is_dir() and _has_voc_folders(path)]:
         raise HalfstepError(f"{folder}: the VOC folders are inside it. Give {some_of(inner)}.")
-    if splits := class_folder_splits(folder):
+    if splits := lmdb_splits(folder) or class_folder_splits(folder):
         return splits
     raise HalfstepError(f"{folder}: found no data set in this folder. {_KINDS}")
 

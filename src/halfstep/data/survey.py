@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from halfstep.data.samples import Annotated, Size
+from halfstep.data.samples import Annotated, Packed, Size
 from halfstep.data.text import counted, some_of
 from halfstep.errors import warn
 from halfstep.files import StrPath
@@ -52,7 +52,7 @@ class Survey:
         self._places: dict[str, list[str]] = defaultdict(list)
 
     def annotate(
-        self, image: Path, labels: Iterable[Label], image_id: int | None = None
+        self, image: Path | Packed, labels: Iterable[Label], image_id: int | None = None
     ) -> Annotated:
         kept = [label for label in labels if self._is_usable(label)]
         return Annotated(

@@ -8,7 +8,7 @@ from xml.parsers import expat
 
 from halfstep.data.images import entries_of, is_image, read_image
 from halfstep.data.locate import Locator, as_path, missing_images
-from halfstep.data.names import in_sorted_order, names_file_in, read_names
+from halfstep.data.names import as_name, in_sorted_order, names_file_in, read_names
 from halfstep.data.samples import VALIDATION, Annotated, DetectionSet, Size, Splits
 from halfstep.data.survey import Label, Survey, box_from_corners
 from halfstep.data.text import counted, lines_of, number_in, shortened, some_of, unquoted
@@ -220,7 +220,7 @@ def _read_annotation(path: Path) -> _Annotation:
 
 
 def _object(element: _Element) -> _Object:
-    name = element.one("name").text.strip()
+    name = as_name(element.one("name").text)
     if not name:
         raise HalfstepError(f"{element.where}: this object's <name> is empty. Give it its class.")
     left, top, right, bottom = map(element.one("bndbox").number, _CORNERS)

@@ -1,5 +1,6 @@
 """YOLO's `data.yaml`, with its `images/` and `labels/` folders."""
 
+import os
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -9,7 +10,7 @@ import yaml
 from halfstep.data.images import images_in
 from halfstep.data.labels import read_labelled
 from halfstep.data.locate import Locator, as_path, read_image_list, surroundings
-from halfstep.data.names import numbered, read_names
+from halfstep.data.names import as_name, numbered, read_names
 from halfstep.data.samples import VALIDATION, DetectionSet, Splits
 from halfstep.data.text import whole_number_in
 from halfstep.errors import HalfstepError, place
@@ -43,8 +44,8 @@ class _Description:
     @classmethod
     def read(cls, path: Path) -> "_Description":
         try:
-            # YAML forbids tabs in most places, and means nothing by them in the rest.
-            root = yaml.compose(read_text(path).expandtabs(2), yaml.SafeLoader)
+            # YAML takes neither a tab nor a no-break space, as pasted from a page, for a space.
+            root = yaml.compose(read_text(path).expandtabs(2).replace("\xa0", " "), yaml.SafeLoader)
         except yaml.YAMLError as error:
             mark = getattr(error, "problem_mark", None)
             raise HalfstepError(
@@ -68,13 +69,13 @@ class _Description:
                 f"{self._where(stated)}: `nc` is {count}, but there are {len(names)} names. "
                 "Make them agree, or delete `nc`."
             )
-        return names
+        return tuple(map(as_name, names))
 
     def dataset(self, key: str, names: tuple[str, ...]) -> DetectionSet:
         node = self.entries[key]
         parts = node.value if isinstance(node, yaml.SequenceNode) and node.value else [node]
         images = [image for part in parts for image in self._images(part)]
-        return DetectionSet(names, read_labelled(images, len(names), self.path))
+        return DetectionSet(names, read_labelled(images, len(names), self._where(node)))
 
     def _names_in(self, node: yaml.Node) -> tuple[str, ...]:
         if isinstance(node, yaml.SequenceNode):
@@ -99,10 +100,11 @@ class _Description:
 
     def _images(self, node: yaml.Node) -> list[Path]:
         written, locator = as_path(self._text(node)), self._locator()
-        # Roboflow writes `../train/images` for a folder that lies beside the file.
-        unclimbed = [Path(*written.parts[1:])] if written.parts[:1] == ("..",) else []
-        found = Locator([self.path.parent]).find(*unclimbed) if unclimbed else None
-        found = Locator(locator.folders[:1]).find(written) or found or locator.find(written)
+        found = Locator(locator.folders[:1]).find(written)
+        if found is None and written.parts[:1] == ("..",):
+            # Roboflow writes `../train/images` for a folder that lies beside the file.
+            found = Locator([self.path.parent]).find(Path(*written.parts[1:]))
+        found = found or locator.find(written)
         if found is None:
             raise HalfstepError(
                 f"{self._where(node)}: cannot find {node.value}{locator.searched(written)}. "
@@ -121,7 +123,7 @@ class _Description:
             return Locator(nearby)
         root = as_path(self._text(self.entries["path"]))
         bases = [*nearby, *surroundings(self.path), Path("datasets")]
-        return Locator([*(base / root for base in bases if (base / root).is_dir()), *nearby])
+        return Locator([*filter(os.path.isdir, (base / root for base in bases)), *nearby])
 
     def _mapping(self, node: yaml.MappingNode) -> dict[str, yaml.Node]:
         entries: dict[str, yaml.Node] = {}

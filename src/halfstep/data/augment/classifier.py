@@ -13,13 +13,14 @@ from halfstep.data.augment.pixels import degrade, random_colour, random_factor, 
 from halfstep.data.fitting import fit_into
 from halfstep.data.images import as_image, to_unit_range
 from halfstep.data.samples import Image, Size
-from halfstep.recipe import Augmentation, Preprocessing
+from halfstep.recipe import Augmentation, Preprocessing, Windowing
 
 _NO_OBJECTS = np.empty((0, 4))
 
 
 def leaves_images_alone(settings: Augmentation) -> bool:
-    return replace(settings, label_smoothing=0.0) == Augmentation()
+    plain = Augmentation(), Augmentation(windowing=Windowing(fit="stretch"))
+    return replace(settings, label_smoothing=0.0) in plain
 
 
 def smoothed(targets: NDArray[np.float32], smoothing: float) -> NDArray[np.float32]:
@@ -73,6 +74,7 @@ class ClassifierAugmenter:
         settings = self.settings
         if settings.flip and self.random.random() < 0.5:
             image = as_image(cv2.flip(image, 1))
+        pixels: Image | None
         if settings.crop_range or settings.angle or settings.aspect != 1:
             pixels = self._cropped(image)
         else:

@@ -124,7 +124,8 @@ class _Half:
             margins = Margins(0, sum(margins)) if before_cut else Margins(sum(margins), 0)
         span = Span.showing(margins, source, self.whole)
         padding = self.whole - span.stop if before_cut else span.start
-        slide = min(max(round(padding), 0), spare)
+        slide = max(round(padding), 0)
+        overhang = min(slide, spare)
         if before_cut:
-            return (0, self.length + slide), span.moved(slide - spare)
-        return (-slide, self.length), span.moved(-slide)
+            return (0, self.length + overhang), span.moved(slide - spare)
+        return (-overhang, self.length), span.moved(-slide)

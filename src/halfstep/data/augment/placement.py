@@ -132,7 +132,7 @@ def _seen(span: Span, source: int, target: int) -> _Seen | None:
 
 
 def _fill_with_mean(canvas: Image, image: Image) -> None:
-    # Some sixty rows give the mean to a level or so; all of them would cost more than the resize.
-    mean = cv2.mean(image[:: max(1, len(image) // 60)])
+    # A grid of pixels gives the mean to a level or two; all of them would cost as much as resizing.
+    mean = cv2.mean(cv2.resize(image, (48, 48), interpolation=cv2.INTER_NEAREST))
     canvas[0] = np.round(mean[: image.shape[2]])
     canvas[1:] = canvas[0].copy()
