@@ -5,12 +5,92 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 
+Fit = Literal["stretch", "letterbox", "crop", "cover", "none"]
+"""`crop` scales the short side to the target's long one, and `cover` until the target is filled.
+`none` scales only an image that is too small."""
+
+Interpolation = Literal["linear", "area", "nearest", "cubic", "lanczos"]
+
+
+@dataclass(frozen=True)
+class MeanImage:
+    shape: tuple[int, int, int]
+    """Height, width and channels."""
+    values: str = field(repr=False)
+    """Little-endian FP32 in base64, so that a model file carries it."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class Preprocessing:
-    """How an image becomes an input of the graph's size: RGB or grey, divided by 255."""
+    """How an image becomes an input: it is resized, centred, and turned into (x - mean) · scale."""
 
-    fit: Literal["stretch", "letterbox", "crop"] = "stretch"
-    """`crop` scales the short side to fit and keeps the centre."""
+    fit: Fit = "stretch"
+    canvas: tuple[int, int] | None = None
+    """The height and width to fit to, if the input is a window on something larger."""
+    interpolation: Interpolation | None = None
+    """OpenCV's, in 8 bits. None: Darknet's, which aligns the corners and does not round."""
+    padding: tuple[float, ...] | Literal["mirror", "repeat"] = (127.5,)
+    """What surrounds a letterboxed image. Levels are given as for `mean`."""
+    order: Literal["rgb", "bgr"] = "rgb"
+    mean: tuple[float, ...] = ()
+    """In 8-bit levels: one for all channels, or one for each in the network's order."""
+    mean_image: MeanImage | None = None
+    """In place of `mean`. It is cropped with the image."""
+    scale: float = 1 / 255
+
+
+@dataclass(frozen=True, kw_only=True)
+class Change:
+    """With some probability, an amount drawn evenly from a range."""
+
+    probability: float = 0.0
+    low: float = 0.0
+    high: float = 0.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sampler:
+    """Draws windows, and accepts one if its `measure` against any object is within `bounds`."""
+
+    scale: tuple[float, float] = (1.0, 1.0)
+    aspect: tuple[float, float] = (1.0, 1.0)
+    measure: Literal["iou", "window", "object"] | None = None
+    """The intersection over the union, over the window or over the object. None: accept all."""
+    bounds: tuple[float, float] = (0.0, 1.0)
+    trials: int = 100
+    wanted: int = 100
+
+
+@dataclass(frozen=True, kw_only=True)
+class Windowing:
+    """Augmentation that recolours an image, zooms out, cuts a window, resizes it and crops it."""
+
+    brightness: Change = Change()
+    """Added, in 8-bit levels."""
+    contrast: Change = Change()
+    saturation: Change = Change()
+    hue: Change = Change()
+    """Added, in steps of 2°."""
+    shuffle_channels: float = 0.0
+    expansion: Change = Change()
+    """How many times wider and higher than the image its surround is."""
+    samplers: tuple[Sampler, ...] = ()
+    keep: Literal["visible", "centre"] | float = "visible"
+    """The objects that survive a cut. A number: those of which more than that share is left."""
+    difficult: bool = True
+    """Whether objects marked difficult are trained on."""
+
+    fit: Fit = "none"
+    canvas: tuple[int, int] | None = None
+    interpolations: tuple[Interpolation, ...] = ("linear",)
+    short_side: tuple[int, int] | None = None
+    """In place of `fit`, the short side is scaled into this range."""
+    elongation: tuple[float, float] | None = None
+    """The range of the long side over the short one."""
+    stretch: tuple[tuple[float, float], tuple[float, float]] | None = None
+    """The ranges of a further factor for the height and for the width."""
+    enlarge: bool = True
+    """Whether the last three may make a side longer than it was."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,6 +107,8 @@ class Augmentation:
     mosaic: bool = False
     mosaic_bound: bool = False
     mixup: bool = False
+    windowing: Windowing | None = None
+    """In place of all the others but `flip` and `label_smoothing`."""
 
     # Detectors
     jitter: float = 0.0
@@ -45,15 +127,26 @@ class Augmentation:
     label_smoothing: float = 0.0
 
 
+RatePolicy = Literal[
+    "constant", "steps", "step", "exp", "sigmoid", "poly", "random", "sgdr", "inv", "plateau"
+]
+"""`plateau` is `steps` in which each step counts the updates since the loss last improved."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class Schedule:
     """The learning rate as a function of the update's number."""
 
     rate: float = 0.001
-    policy: Literal["constant", "steps", "step", "exp", "sigmoid", "poly", "random", "sgdr"] = (
-        "constant"
-    )
+    policy: RatePolicy = "constant"
+    counts_from: int = 1
+    """The number that the formulas give the first update."""
     burn_in: int = 0
+    burn_in_from: float = 0.0
+    burn_in_power: float | None = None
+    """None: `power`."""
+    floor: float = 0.0
+    """No rate is lower, and `poly` ends here."""
     power: float = 4.0
     steps: tuple[int, ...] = ()
     scales: tuple[float, ...] = ()
@@ -64,6 +157,8 @@ class Schedule:
     cycle: int | None = None
     """The first `sgdr` cycle. None: the whole run."""
     cycle_growth: int = 2
+    smoothing: int = 1
+    """The updates over which the loss is averaged for `plateau`."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -80,12 +175,78 @@ class Update:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Larc:
+    """A rate for each tensor: (1 - momentum) · eta · ‖weight‖ / ‖gradient‖."""
+
+    eta: float = 0.001
+    clip: bool = False
+    """Whether that caps the schedule's rate. Otherwise it multiplies it."""
+    turbo: bool = False
+    """Lowers it while the gradient keeps to the direction of the last updates."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Drift:
+    """A setting's way to `end`, as the share of the run that is over raised to `power`."""
+
+    end: float
+    power: float = 1.0
+
+
+Method = Literal["sgd", "nesterov", "adagrad", "rmsprop", "adadelta", "adam"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Solver:
+    """An update rule whose momentum holds past steps, each at the rate that it was made with."""
+
+    method: Method = "sgd"
+    momentum: float = 0.0
+    """For `adadelta`, the decay of both averages."""
+    square_decay: float = 0.999
+    """The decay of the mean squared gradient, for `adam` and `rmsprop`."""
+    delta: float = 1e-8
+    decay: float = 0.0
+    regularization: Literal["l2", "l1", "decoupled"] = "l2"
+    clip_norm: float | None = None
+    """The limit for the norm of the whole gradient, averaged over the passes."""
+    larc: Larc | None = None
+    momentum_drift: Drift | None = None
+    momentum_cap: float | None = None
+    """If given, the momentum is (1 - √rate / 2)², up to this."""
+    decay_drift: Drift | None = None
+
+
+Distribution = Literal[
+    "constant", "uniform", "gaussian", "xavier", "msra", "positive_unitball", "bilinear"
+]
+Fan = Literal["in", "out", "mean"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Filler:
+    """How one tensor starts."""
+
+    distribution: Distribution = "constant"
+    value: float = 0.0
+    bounds: tuple[float, float] = (0.0, 1.0)
+    mean: float = 0.0
+    std: float = 1.0
+    sparse: int | None = None
+    """Of the `gaussian` values along the first axis, about this many are not zero."""
+    fan: Fan = "in"
+    """The count that scales `xavier` and `msra`."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class Initialization:
     """Fresh weights are uniform within ±√(gain / the inputs of one output)."""
 
     gain: float = 2.0
     random_bias: bool = False
     """Whether biases are drawn like weights. Otherwise they start at zero."""
+    fillers: Mapping[str, Filler] = field(default_factory=dict)
+    """For the tensors that start in another way."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -104,6 +265,36 @@ class LayerTraining:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Feed:
+    """Data that a model's own definition names."""
+
+    kind: Literal["lmdb", "list"]
+    source: str
+    """As written. Like the other paths, it is looked for from the working folder and `folder`."""
+    folder: str = "."
+    root: str = ""
+    """Put before each path of a list."""
+    label_map: str | None = None
+    background: int = 0
+    """The label that no box has. Those above it count from one less."""
+    batch: int = 1
+    shuffle: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class Evaluation:
+    """How a detector's own definition measures it, which is by the rules of PASCAL VOC."""
+
+    overlap: float = 0.5
+    curve: Literal["11point", "envelope", "raw"] = "raw"
+    """AP is the mean of the best precisions at 11 recalls, their area, or the curve's own area."""
+    difficult: bool = True
+    """Whether objects marked difficult count like any other."""
+    in_pixels: bool = False
+    """Whether boxes are clipped to the image and include their last row and column of pixels."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class Recipe:
     batch: int = 1
     """Images in one update."""
@@ -115,6 +306,15 @@ class Recipe:
     update: Update = Update()
     schedule: Schedule = Schedule()
     augmentation: Augmentation = Augmentation()
+    training_feed: Feed | None = None
+    test_feed: Feed | None = None
+    evaluation: Evaluation | None = None
     ema: float = 0.0
     """The decay of the weights' moving average. 0: none."""
     layers: Mapping[str, LayerTraining] = field(default_factory=dict)
+    solver: Solver | None = None
+    """In place of `update`."""
+    multipliers: Mapping[str, tuple[float, float]] = field(default_factory=dict)
+    """A tensor's factors for the solver's rate and decay, where they are not both 1."""
+    losses: Mapping[str, float] = field(default_factory=dict)
+    """The weight of each node whose sum is part of the loss, if the graph spells that out."""

@@ -8,7 +8,17 @@ from torch import Tensor
 from halfstep.errors import HalfstepError
 from halfstep.files import StrPath
 from halfstep.graph.graph import Graph
+from halfstep.policy import Policy, as_policy
 from halfstep.recipe import Preprocessing, Recipe
+
+
+@dataclass(frozen=True)
+class StoredLayer:
+    """A layer in a file that finds its tensors by the layer's name and their position."""
+
+    name: str
+    kind: str
+    tensors: tuple[str, ...]
 
 
 @dataclass(frozen=True)
@@ -20,6 +30,13 @@ class Definition:
     """Class names, where known."""
     transposed: tuple[str, ...] = ()
     """The layers whose weights a file without shapes holds input-major."""
+    layout: tuple[StoredLayer, ...] = ()
+    policy: Policy | None = None
+    """The precision that the model asks for, should the user not."""
+
+    def precision(self, asked: StrPath | Policy | None) -> Policy:
+        """What the user asked for, else the model's own policy, else `auto`."""
+        return (self.policy or Policy()) if asked is None else as_policy(asked)
 
 
 @dataclass(frozen=True)

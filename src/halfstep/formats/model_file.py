@@ -47,7 +47,7 @@ def write_model(
 ) -> None:
     """Stores each tensor in `dtype`, or in FP32 with a warning if it does not fit."""
     check_finite(weights.tensors, path)
-    tensors = {key: _narrowed(tensor.float(), dtype) for key, tensor in weights.tensors.items()}
+    tensors = {key: narrowed(tensor.float(), dtype) for key, tensor in weights.tensors.items()}
     kept = [key for key, tensor in tensors.items() if tensor.dtype != dtype]
     # As plain text, a deep and narrow net's definition would eat into the saving of 16 bits.
     packed = zlib.compress(json.dumps(definition_to_json(definition)).encode(), level=9)
@@ -62,7 +62,8 @@ def write_model(
         warn(f"{path}: saved in FP32, being outside the range of {name}: {', '.join(kept)}.")
 
 
-def _narrowed(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+def narrowed(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """The tensor in `dtype`, or as it is if its values are outside that type's range."""
     if dtype == tensor.dtype:
         return tensor
     narrow = tensor.to(dtype)

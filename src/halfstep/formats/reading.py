@@ -7,29 +7,43 @@ from pathlib import Path
 from halfstep.errors import HalfstepError, warn
 from halfstep.files import StrPath
 from halfstep.formats.builtin import BUILTIN
+from halfstep.formats.caffe.caffemodel import Layers, matched, read_caffemodel
+from halfstep.formats.caffe.prototxt import model_of, read_prototxt
 from halfstep.formats.darknet.cfg import Cfg, read_cfg
 from halfstep.formats.darknet.weights import read_weights
 from halfstep.formats.model import Definition, Weights, layer_of
 from halfstep.formats.model_file import read_model
 from halfstep.graph.classes import class_count, with_classes
-from halfstep.graph.graph import Graph, ShapeError
+from halfstep.graph.graph import Graph, Shape, ShapeError
 from halfstep.graph.ops import describe
 
-_MODELS = f"a Darknet .cfg, a Halfstep .safetensors, or one of {', '.join(BUILTIN)}"
-_OTHER_FORMATS = {".pt", ".pth", ".onnx", ".prototxt", ".caffemodel", ".data", ".names", ".yaml"}
+_MODELS = f"a Darknet .cfg, a Caffe .prototxt, a Halfstep .safetensors, or one of {', '.join(BUILTIN)}"
+_PROTOTXT = {".prototxt", ".pbtxt", ".proto", ".protxt"}
+_OTHER_FORMATS = {".pt", ".pth", ".onnx", ".data", ".names", ".yaml"}
 
 
 def read(
-    model: StrPath, weights: StrPath | None = None, classes: int | None = None
+    model: StrPath,
+    weights: StrPath | None = None,
+    classes: int | None = None,
+    sample: Shape | None = None,
 ) -> tuple[Definition, Weights | None]:
-    """The definition, for `classes` classes if given, and the stored tensors that fit it."""
-    cfg, stored = _read_definition(model)
+    """The definition, for `classes` classes if given, and the stored tensors that fit it.
+
+    `sample` is the input's shape for a model that leaves it to its data.
+    """
+    is_caffemodel = weights is not None and _is_caffemodel(weights, model)
+    layers = read_caffemodel(weights) if weights and is_caffemodel else {}
+    cfg, stored = _read_definition(model, layers, sample)
     definition = cfg.definition
     if weights is not None and _suffix(weights) == ".safetensors":
         origin, stored = read_model(weights)
         _check_same_model(origin.graph, definition.graph, weights, any_classes=classes is not None)
         if class_count(origin.graph) == class_count(definition.graph):
             definition = replace(definition, names=origin.names or definition.names)
+    elif weights is not None and is_caffemodel:
+        resizable = _sized_by_classes(definition.graph) if classes is not None else ()
+        stored = Weights(matched(layers, definition, weights, resizable))
     elif weights is not None:
         stored = read_weights(weights, definition, cfg.unloaded, any_classes=classes is not None)
 
@@ -50,7 +64,22 @@ def _suffix(path: StrPath) -> str:
     return Path(path).suffix.lower()
 
 
-def _read_definition(model: StrPath) -> tuple[Cfg, Weights | None]:
+def _is_caffemodel(weights: StrPath, model: StrPath) -> bool:
+    by_model = _suffix(model) in _PROTOTXT and _suffix(weights) != ".safetensors"
+    return by_model or _suffix(weights) == ".caffemodel"
+
+
+def _sized_by_classes(graph: Graph) -> set[str]:
+    try:
+        wider = with_classes(graph, class_count(graph) + 1).tensors()
+    except ShapeError:
+        return set()
+    return {key for key, shape in graph.tensors().items() if shape != wider[key]}
+
+
+def _read_definition(
+    model: StrPath, layers: Layers, sample: Shape | None
+) -> tuple[Cfg, Weights | None]:
     suffix = _suffix(model)
     if str(model) in BUILTIN:
         return Cfg(BUILTIN[str(model)]), None
@@ -64,6 +93,13 @@ def _read_definition(model: StrPath) -> tuple[Cfg, Weights | None]:
         raise HalfstepError(
             f"{model}: Darknet weights do not describe their network. Give the .cfg as the model, "
             "and this file as its weights."
+        )
+    if suffix in _PROTOTXT:
+        return Cfg(model_of(read_prototxt(model), layers, sample).definition), None
+    if suffix == ".caffemodel":
+        raise HalfstepError(
+            f"{model}: a caffemodel cannot be the model by itself. Give its .prototxt as the "
+            "model, and this file as its weights."
         )
     if suffix in _OTHER_FORMATS:
         raise HalfstepError(f"{model}: a {suffix} file cannot be the model. Give {_MODELS}.")

@@ -6,12 +6,14 @@ from functools import cache
 from types import NoneType, UnionType
 from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
 
-from halfstep.graph import heads, ops
+from halfstep.errors import HalfstepError
+from halfstep.graph import arrays, heads, maps, measures, ops, ssd
 from halfstep.graph.graph import Op
+from halfstep.policy import Policy
 
 _OPS = {
     name: member
-    for module in (ops, heads)
+    for module in (ops, arrays, maps, measures, heads, ssd)
     for name, member in vars(module).items()
     if isinstance(member, type) and issubclass(member, Op) and is_dataclass(member)
 }
@@ -21,6 +23,8 @@ _hints = cache(get_type_hints)
 
 def to_json(value: Any) -> Any:
     """Writes every field, so that a file does not depend on today's defaults."""
+    if isinstance(value, Policy):
+        return value.as_json()
     if is_dataclass(value):
         record = {field.name: to_json(getattr(value, field.name)) for field in fields(value)}
         return {"kind": value.kind, **record} if isinstance(value, Op) else record
@@ -44,6 +48,11 @@ def from_json(hint: Any, value: Any) -> Any:
             return tuple(map(from_json, hints, value))
     if origin is Mapping and isinstance(value, dict):
         return {key: from_json(arguments[1], item) for key, item in value.items()}
+    if hint is Policy and isinstance(value, dict):
+        try:
+            return Policy.from_json(value)
+        except HalfstepError as error:
+            raise ValueError(error) from None
     if isinstance(value, dict) and (hint is Op or is_dataclass(hint)):
         return _record(hint, dict(value))
     if hint is float and type(value) in (int, float):

@@ -3,9 +3,12 @@
 from dataclasses import replace
 from math import prod
 
+from halfstep.graph.arrays import Flatten, Join, Reshape
+from halfstep.graph.arrays import Flatten
 from halfstep.graph.graph import Graph, Node, Op, ShapeError
 from halfstep.graph.heads import Grid, Head, Region, Yolo, heads_of
-from halfstep.graph.ops import Conv, Elementwise, GlobalPool, Linear, Pool
+from halfstep.graph.ops import Concat, Conv, Elementwise, GlobalPool, Linear, Pool
+from halfstep.graph.ssd import Permute, Ssd
 
 
 def class_count(graph: Graph) -> int:
@@ -22,6 +25,9 @@ def with_classes(graph: Graph, classes: int) -> Graph:
     changed: dict[str, Op] = {}
     for node, head in heads_of(graph):
         changed[node.name] = _head_for(head, classes)
+        if isinstance(head, Ssd):
+            changed |= _by_prior(graph, node, head, head.columns + classes - head.classes)
+            continue
         producer = _producer(graph, node.inputs[0])
         changed[producer.name] = _widened(producer, (classes - head.classes) * _slots(head))
     if not changed:
@@ -35,6 +41,27 @@ def _head_for(head: Head, classes: int) -> Head:
     if isinstance(head, Yolo):
         return replace(head, classes=classes, counters_per_class=None)
     return replace(head, classes=classes)
+
+
+def _by_prior(graph: Graph, node: Node, head: Ssd, columns: int) -> dict[str, Op]:
+    """The layers of every map that predict a row of columns, and those that reshape such rows."""
+    nodes = {each.name: each for each in graph.nodes}
+    changed: dict[str, Op] = {}
+    pending = [node.inputs[1]] if head.shared_offsets else list(node.inputs[:2])
+    while pending:
+        source = nodes[pending.pop()]
+        if isinstance(source.op, Elementwise | Flatten | Join | Concat | Permute | Reshape):
+            pending += source.inputs
+        else:
+            rows = graph.shapes()[source.name][0] // head.columns
+            changed[source.name] = _widened(source, rows * (columns - head.columns))
+    after = set(changed)
+    for each in graph.nodes:
+        if after.intersection(each.inputs):
+            after.add(each.name)
+            if isinstance(each.op, Reshape) and each.op.sizes[-1:] == (head.columns,):
+                changed[each.name] = replace(each.op, sizes=(*each.op.sizes[:-1], columns))
+    return changed
 
 
 def _slots(head: Head) -> int:
@@ -53,7 +80,7 @@ def _producer(graph: Graph, name: str) -> Node:
     """The nearest node at or before `name` that sets the number of channels."""
     nodes = {node.name: node for node in graph.nodes}
     node = nodes[name]
-    while isinstance(node.op, Elementwise | GlobalPool | Pool) and node.inputs[0] in nodes:
+    while isinstance(node.op, Elementwise | GlobalPool | Pool | Flatten) and node.inputs[0] in nodes:
         node = nodes[node.inputs[0]]
     return node
 

@@ -7,59 +7,86 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from halfstep.graph.graph import Graph, Node
+from halfstep.graph.arrays import CountedBatchNorm, Scale
+from halfstep.graph.graph import Graph, Node, Op
+from halfstep.graph.measures import targets_of
 from halfstep.graph.ops import LINEAR, BatchNorm, Conv, Identity, Linear
 
 Tensors = dict[str, Tensor]
+
+_STATISTICS = {"weight": 1.0, "bias": 0.0, "running_mean": 0.0, "running_var": 1.0}
+"""With the values that change nothing."""
 
 
 def fold_batchnorm(graph: Graph, tensors: Mapping[str, Tensor]) -> tuple[Graph, Tensors]:
     """The same function as `graph` in eval mode, with its tensors in FP32.
 
-    Nodes keep their names: a batch norm that was a node of its own becomes an `Identity`. No node
-    of the result shares tensors, since two users of one weight may normalise it differently.
-    Tensors that do not change are not copied.
+    Nodes keep their names: a batch norm or a scale that was a node of its own becomes an
+    `Identity`. No node of the result shares tensors, since two users of one weight may normalise
+    it differently. Tensors that do not change are not copied. Labels that no output needs are
+    dropped, with the losses that read them.
     """
     owned = _tensors_by_node(graph, tensors)
+    graph = _without_idle_targets(graph)
     readers = Counter([*graph.outputs, *(name for node in graph.nodes for name in node.inputs)])
     nodes: dict[str, Node] = {}
+    hosts: dict[str, str] = {}  # The product behind each value that only one node reads.
     for node in graph.nodes:
-        op = node.op
-        if isinstance(op, Conv | Linear) and op.norm:
-            owned[node.name] = _fold(op, owned[node.name], op.norm, owned[node.name])
-            op = replace(op, bias=True, norm=None)
-        elif type(op) is BatchNorm and readers[node.inputs[0]] == 1 and node.inputs[0] in nodes:
-            before = nodes[node.inputs[0]]
-            if isinstance(before.op, Conv | Linear) and before.op.activation == LINEAR:
-                owned[before.name] = _fold(before.op, owned[before.name], op, owned.pop(node.name))
-                nodes[before.name] = replace(before, op=replace(before.op, bias=True))
-                op = Identity()
+        op, host = node.op, hosts.get(node.inputs[0])
+        if isinstance(op, Conv | Linear):
+            if op.norm:
+                owned[node.name] = _fold(op, owned[node.name], op.norm, owned[node.name])
+                op = replace(op, bias=True, norm=None)
+            host = node.name if op.activation == LINEAR else None
+        elif host and _acts_by_channel(op) and isinstance(product := nodes[host].op, Conv | Linear):
+            owned[host] = _fold(product, owned[host], op, owned.pop(node.name))
+            nodes[host] = replace(nodes[host], op=replace(product, bias=True))
+            op = Identity()
+        else:
+            host = None
+        if host and readers[node.name] == 1:
+            hosts[node.name] = host
         nodes[node.name] = replace(node, op=op, shares=None)
     return replace(graph, nodes=tuple(nodes.values())), {
-        f"{name}.{key}": tensor.float()
-        for name, group in owned.items()
-        for key, tensor in group.items()
+        f"{name}.{key}": tensor.float() for name in nodes for key, tensor in owned.get(name, {}).items()
     }
 
 
+def _without_idle_targets(graph: Graph) -> Graph:
+    needed = {name for node in graph.needed_for(graph.outputs) for name in node.inputs}
+    idle = set(targets_of(graph)) - needed
+    dropped = {node.name for node in graph.depending_on(idle)}
+    inputs = {name: shape for name, shape in graph.inputs.items() if name not in idle}
+    return Graph(inputs, tuple(n for n in graph.nodes if n.name not in dropped), graph.outputs)
+
+
 def _tensors_by_node(graph: Graph, tensors: Mapping[str, Tensor]) -> dict[str, Tensors]:
-    shapes = graph.shapes()
-    owners: dict[str, str] = {}
-    owned = {}
-    for node in graph.nodes:
-        owner = owners[node.name] = node.name if node.shares is None else owners[node.shares]
-        keys = node.op.tensors([shapes[name] for name in node.inputs])
-        owned[node.name] = {key: tensors[f"{owner}.{key}"].detach() for key in keys}
+    tied = graph.tied()
+    owned: dict[str, Tensors] = {node.name: {} for node in graph.nodes}
+    for key in [*graph.tensors(), *tied]:
+        node, _, name = key.partition(".")
+        owned[node][name] = tensors[tied.get(key, key)].detach()
     return owned
 
 
-def _fold(op: Conv | Linear, product: Tensors, norm: BatchNorm, stored: Tensors) -> Tensors:
+def _acts_by_channel(op: Op) -> bool:
+    """Whether, in eval mode, it is a fixed factor and shift for each channel."""
+    if isinstance(op, Scale):
+        return not op.size or (op.axis == 1 and len(op.size) == 1)
+    return type(op) is BatchNorm or (isinstance(op, CountedBatchNorm) and op.statistics != "batch")
+
+
+def _fold(op: Conv | Linear, product: Tensors, norm: Op, stored: Tensors) -> Tensors:
     prefix = "conv" if isinstance(op, Conv) else "linear"
     keys = (f"{prefix}.weight", f"{prefix}.bias")
+    weight = product[keys[0]]
+    if isinstance(norm, Scale):
+        stored = {"norm.weight" if key == "factor" else "norm.bias": stored[key] for key in stored}
     statistics = [
-        stored[f"norm.{key}"] for key in ("weight", "bias", "running_mean", "running_var")
+        stored.get(f"norm.{key}", weight.new_tensor(neutral)).expand(len(weight))
+        for key, neutral in _STATISTICS.items()
     ]
-    folded = folded_product(product[keys[0]], product.get(keys[1]), statistics, norm.eps)
+    folded = folded_product(weight, product.get(keys[1]), statistics, getattr(norm, "eps", 0.0))
     return dict(zip(keys, folded, strict=True))
 
 

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from halfstep.errors import HalfstepError
 
@@ -56,6 +56,10 @@ class Graph:
     nodes: tuple[Node, ...]
     outputs: tuple[str, ...]
     """What calling the network returns: the raw input of each head, else the last values."""
+    ties: Mapping[str, str] = field(default_factory=dict)
+    """Single tensors, as `node.tensor`, that are another one under a second name."""
+    aliases: Mapping[str, str] = field(default_factory=dict)
+    """The node behind each name, if the model names its values apart from its layers."""
 
     def __post_init__(self) -> None:
         known = set(self.inputs)
@@ -69,7 +73,13 @@ class Graph:
         for name in self.outputs:
             if name not in known:
                 raise ShapeError(f"the output {name!r} is not a layer of the network.")
-        self.shapes()
+        for name in self.aliases.values():
+            if name not in known:
+                raise ShapeError(f"the value {name!r} is not a layer of the network.")
+        used = self._used_tensors()
+        for key, owner in self.tied().items():
+            if key not in used or used[key] != used.get(owner):
+                raise ShapeError(f"tensor {key} cannot be shared with {owner}.")
 
     def shapes(self, inputs: Mapping[str, Shape] | None = None) -> dict[str, Shape]:
         """The shape of every input and node, for the declared input sizes or for others."""
@@ -83,11 +93,25 @@ class Graph:
 
     def tensors(self) -> dict[str, Shape]:
         """Every stored tensor as `node.tensor`, in node order."""
+        tied = self.tied()
+        return {key: shape for key, shape in self._used_tensors().items() if key not in tied}
+
+    def tied(self) -> dict[str, str]:
+        """The stored tensor behind each one that a node uses but does not own."""
+        tied = dict(self.ties)
+        if owners := {node.name: node.shares for node in self.nodes if node.shares}:
+            for key in self._used_tensors():
+                node, _, name = key.partition(".")
+                if node in owners:
+                    owned = f"{owners[node]}.{name}"
+                    tied[key] = tied.get(owned, owned)
+        return tied
+
+    def _used_tensors(self) -> dict[str, Shape]:
         shapes = self.shapes()
         return {
             f"{node.name}.{name}": shape
             for node in self.nodes
-            if node.shares is None
             for name, shape in node.op.tensors([shapes[name] for name in node.inputs]).items()
         }
 
@@ -98,3 +122,11 @@ class Graph:
             if node.name in wanted:
                 wanted.update(node.inputs)
         return tuple(node for node in self.nodes if node.name in wanted)
+
+    def depending_on(self, names: Iterable[str]) -> tuple[Node, ...]:
+        """The nodes that cannot be computed without the values `names`, in running order."""
+        reached = set(names)
+        for node in self.nodes:
+            if reached.intersection(node.inputs):
+                reached.add(node.name)
+        return tuple(node for node in self.nodes if node.name in reached)

@@ -9,6 +9,7 @@ from torch import Tensor
 from halfstep.formats.model import layer_of
 from halfstep.graph import ops
 from halfstep.graph.graph import Graph
+from halfstep.network.fillers import filled
 from halfstep.recipe import Initialization
 
 _PIXEL_POWER = 1 / 3
@@ -23,6 +24,9 @@ def fresh_tensors(
     fresh = {}
     for key, shape in shapes.items():
         if key in supplied:
+            continue
+        if key in rule.fillers:
+            fresh[key] = filled(shape, rule.fillers[key])
             continue
         layer, name = layer_of(key), key.partition(".")[2]
         tensor = fresh[key] = torch.zeros(shape, dtype=torch.float32)

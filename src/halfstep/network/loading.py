@@ -14,7 +14,7 @@ from halfstep.files import StrPath
 from halfstep.formats.model import Definition, Weights
 from halfstep.formats.reading import read
 from halfstep.graph.classes import class_count
-from halfstep.graph.graph import Graph
+from halfstep.graph.graph import Graph, Shape
 from halfstep.graph.heads import heads_of
 from halfstep.network.network import Network
 
@@ -31,9 +31,10 @@ def load(
     """Loads a model as an `nn.Module` in eval mode.
 
     Args:
-        model: A Darknet `.cfg`, a Halfstep `.safetensors`, or `"mlp"` or `"cnn"`.
-        weights: A Darknet `.weights`, whole or partial, or a Halfstep `.safetensors`. Layers that
-            no file supplies start fresh.
+        model: A Darknet `.cfg`, a Caffe net or solver `.prototxt`, a Halfstep `.safetensors`, or
+            `"mlp"` or `"cnn"`.
+        weights: A Darknet `.weights`, whole or partial, a `.caffemodel` or a Halfstep
+            `.safetensors`. Layers that no file supplies start fresh.
         names: The class names, or a file with one on each line. Without it they come from the
             model file, or from a `.names` or `.data` beside the `.cfg` if only one fits.
         classes: The number of classes to fine-tune for. Where the model or its weights were made
@@ -47,9 +48,10 @@ def read_named(
     weights: StrPath | None = None,
     names: StrPath | Sequence[str] | None = None,
     classes: int | None = None,
+    sample: Shape | None = None,
 ) -> tuple[Definition, Weights | None]:
     """What `load` builds its network from, with the tensors still in their stored types."""
-    definition, stored = read(model, weights, classes)
+    definition, stored = read(model, weights, classes, sample)
     if isinstance(names, str | os.PathLike):
         listed = _checked(read_names(names), definition.graph, names)
     elif names is not None:

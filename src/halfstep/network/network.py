@@ -1,6 +1,6 @@
 """A definition and its weights as an `nn.Module`."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -11,6 +11,7 @@ from halfstep.files import StrPath
 from halfstep.formats.model import Definition, Weights, layer_of
 from halfstep.formats.writing import write
 from halfstep.graph.graph import Graph, Shape, ShapeError
+from halfstep.graph.measures import targets_of
 from halfstep.graph.ops import describe
 from halfstep.network.activations import at_least_fp32
 from halfstep.network.fresh import fresh_tensors
@@ -32,6 +33,7 @@ class Network(nn.Module):
         self.seen = weights.seen if weights else 0
         """Images trained on."""
         graph = definition.graph
+        self._targets, self._tied = targets_of(graph), graph.tied()
         self._steps = {graph.outputs: _steps(graph, graph.outputs)}
         self._fitting_shapes = {tuple(graph.inputs.values())}
 
@@ -51,9 +53,7 @@ class Network(nn.Module):
         self.fresh = frozenset(map(layer_of, fresh))
         """The layers that `weights` did not supply in full."""
         self.load_state_dict(tensors | fresh, assign=True)
-        for node in graph.nodes:
-            if node.shares is not None:
-                _share(self.get_submodule(node.name), self.get_submodule(node.shares))
+        self._tie()
 
     @property
     def graph(self) -> Graph:
@@ -66,6 +66,10 @@ class Network(nn.Module):
             self._steps[wanted] = _steps(self.graph, wanted)
         values = self.checked_inputs(x)
         for name, inputs, dead in self._steps[wanted]:
+            if missing := [source for source in inputs if source not in values]:
+                raise HalfstepError(
+                    f"layer {name} needs the input {missing[0]!r} too. Pass the inputs as a dict."
+                )
             values[name] = getattr(self, name)(*[values[source] for source in inputs])
             for source in dead:
                 del values[source]
@@ -76,9 +80,16 @@ class Network(nn.Module):
         return self(x, names)
 
     def activations(self, x: Input) -> dict[str, Tensor]:
-        """The output of every layer, by name."""
-        names = [node.name for node in self.graph.nodes]
-        return dict(zip(names, self(x, names), strict=True))
+        """Every value by name: a layer's, or a blob's after the last layer that rewrites it.
+
+        Losses and scores are left out unless `x` includes their labels.
+        """
+        graph = self.graph
+        absent = set(self._targets).difference(x if isinstance(x, Mapping) else ())
+        left_out = {node.name for node in graph.depending_on(absent)}
+        names = graph.aliases or {node.name: node.name for node in graph.nodes}
+        nodes = {name: node for name, node in names.items() if node not in left_out}
+        return dict(zip(nodes, self(x, list(nodes.values())), strict=True))
 
     def weights(self) -> Weights:
         """A copy of the tensors as they are now, on the CPU."""
@@ -87,26 +98,40 @@ class Network(nn.Module):
         return Weights(tensors, self.seen)
 
     def save(self, path: StrPath, precision: str = "fp32") -> None:
-        """Writes a `.safetensors` in fp32, fp16 or bf16, a `.weights` or a `.cfg`, by suffix."""
+        """Writes a `.safetensors`, a `.caffemodel`, a `.weights` or a `.cfg`, by suffix."""
         write(path, self.definition, self.weights(), precision)
 
     def checked_inputs(self, x: Input) -> dict[str, Tensor]:
         """The inputs by name, in the weights' type. Raises for any that the graph cannot take."""
         declared = self.graph.inputs
         given = x if isinstance(x, Mapping) else {next(iter(declared)): x}
-        if set(given) != set(declared):
+        if not set(declared) - set(self._targets) <= set(given) <= set(declared):
             raise HalfstepError(
                 f"the network's inputs are {list(declared)}, found {list(given)}. "
                 "Pass one tensor for each."
             )
-        values = {name: given[name] for name in declared}
+        values = {name: given[name] for name in declared if name not in self._targets}
         for name, tensor in values.items():
             _check_input(tensor, declared[name])
         if not torch.compiler.is_compiling():
-            self._check_sizes(tuple(tuple(tensor.shape[1:]) for tensor in values.values()))
+            shapes = {**declared, **{name: tuple(each.shape[1:]) for name, each in values.items()}}
+            self._check_sizes(tuple(shapes.values()))
+        # Labels are never rounded: FP16 has no odd numbers above 2048.
+        labels = {name: torch.as_tensor(given[name]).float() for name in given if name not in values}
         for parameter in self.parameters():
-            return {name: tensor.to(parameter.dtype) for name, tensor in values.items()}
-        return values
+            return {name: tensor.to(parameter.dtype) for name, tensor in values.items()} | labels
+        return values | labels
+
+    def _tie(self) -> None:
+        for key, owned in self._tied.items():
+            (user, _, name), (owner, _, source) = key.rpartition("."), owned.rpartition(".")
+            setattr(self.get_submodule(user), name, getattr(self.get_submodule(owner), source))
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "Network":
+        """Moving or casting a module gives each of its buffers a tensor of its own."""
+        super()._apply(fn, recurse)
+        self._tie()
+        return self
 
     def _check_sizes(self, shapes: tuple[Shape, ...]) -> None:
         if shapes in self._fitting_shapes:
@@ -114,9 +139,9 @@ class Network(nn.Module):
         graph = self.graph
         try:
             resized = Graph(dict(zip(graph.inputs, shapes, strict=True)), graph.nodes, ())
-            stored = graph.tensors()
-            for key, shape in resized.tensors().items():
-                if shape != stored[key]:
+            needed = resized.tensors()
+            for key, shape in graph.tensors().items():
+                if shape != needed[key]:
                     raise ShapeError(
                         f"{key} is made for one input size. Resize the input to "
                         f"{', '.join(map(describe, graph.inputs.values()))}."
@@ -134,7 +159,7 @@ def _check_input(x: object, shape: Shape) -> None:
             f"expected a floating-point tensor as input, found {found}. Convert it, and divide "
             "8-bit pixels by 255."
         )
-    if x.dim() != len(shape) + 1 or x.shape[1] != shape[0]:
+    if x.dim() != len(shape) + 1 or x.shape[1:2] != shape[:1]:
         raise HalfstepError(
             f"expected an input such as Nx{describe(shape)}, found {describe(tuple(x.shape))}. "
             "Put the batch first and the channels second."
@@ -156,28 +181,12 @@ def _steps(graph: Graph, wanted: tuple[str, ...]) -> tuple[Step, ...]:
     return tuple(reversed(steps))
 
 
-def _share(layer: Any, owner: Any) -> None:
-    """The convolution keeps its own stride and dilation."""
-    layer.conv.weight, layer.conv.bias, layer.norm = owner.conv.weight, owner.conv.bias, owner.norm
-
-
-def _shared_keys(graph: Graph, prefix: str) -> dict[str, str]:
-    """The `state_dict` key of the owner's tensor, for each tensor of a layer that shares."""
-    return {
-        prefix + node.name + key.removeprefix(node.shares): prefix + key
-        for node in graph.nodes
-        if node.shares is not None
-        for key in graph.tensors()
-        if layer_of(key) == node.shares
-    }
-
-
 def _store_shared_once(net: Network, state: dict[str, Tensor], prefix: str, *_: Any) -> None:
-    for key in _shared_keys(net.graph, prefix):
-        state.pop(key, None)
+    for key in net._tied:
+        state.pop(prefix + key, None)
 
 
 def _repeat_shared(net: Network, state: dict[str, Tensor], prefix: str, *_: Any) -> None:
-    for key, owned in _shared_keys(net.graph, prefix).items():
-        if owned in state:
-            state[key] = state[owned]
+    for key, owned in net._tied.items():
+        if prefix + owned in state:
+            state[prefix + key] = state[prefix + owned]

@@ -1,0 +1,1 @@
+"""Caffe, SSD-Caffe and NVCaffe: nets, solvers, weights and snapshots."""

@@ -1,0 +1,163 @@
+"""The layers that work on feature maps: convolution, pooling and their relatives."""
+
+from halfstep.formats.caffe import schema
+from halfstep.formats.caffe.layer import MANY, Converter, Layer, Slot, Value
+from halfstep.formats.caffe.schema import Message
+from halfstep.graph import maps, ops
+from halfstep.graph.ops import Pair, describe
+
+
+def _check_maps(layer: Layer) -> None:
+    for bottom in layer.bottoms:
+        if len(bottom.shape) != 4:
+            layer.fail(
+                f"its bottom is {describe(bottom.shape) or 'a scalar'}, but {layer.spec.type} "
+                "needs four axes here: batch, channels, height and width. Reshape it first."
+            )
+
+
+def _pair(layer: Layer, block: str, name: str, default: int | None, least: int = 1) -> Pair:
+    """A setting that is given once, once for each axis, or as `name_h` and `name_w`."""
+    settings = getattr(layer.spec, block)
+    value = getattr(settings, name)
+    if isinstance(value, int):
+        values = [value] if settings.HasField(name) else []
+    else:
+        values = list(value)
+    sides = [f"{name.removesuffix('_size')}_{side}" for side in "hw"]
+    if name != "dilation" and any(map(settings.HasField, sides)):
+        if values:
+            layer.fail(f"it sets both {name} and {'/'.join(sides)}. Keep one.", block, name)
+        values = [getattr(settings, side) for side in sides]
+    elif not values and default is not None:
+        values = [default]
+    if len(values) not in (1, 2) or min(values) < least:
+        layer.fail(
+            f"its {name} is {describe(tuple(values)) or 'missing'}. Give one value of {least} or "
+            "more, or one each for the height and the width.",
+            block,
+            name,
+        )
+    return values[0], values[-1]
+
+
+def product_blobs(layer: Layer, settings: Message, prefix: str) -> list[Slot]:
+    """The weight and the bias of a convolution or an inner product."""
+    if settings.num_output < 1:
+        layer.fail("it has no outputs. Set num_output.")
+    blobs = [Slot(f"{prefix}weight", layer.filler(settings, "weight_filler"))]
+    if settings.bias_term:
+        blobs.append(Slot(f"{prefix}bias", layer.filler(settings, "bias_filler")))
+    return blobs
+
+
+def _convolution(layer: Layer) -> list[Value]:
+    layer.expect(bottoms=range(1, MANY), tops=len(layer.bottoms) or 1)
+    _check_maps(layer)
+    block, settings = "convolution_param", layer.spec.convolution_param
+    if layer.axis(settings.axis) != 1:
+        layer.fail("Halfstep convolves with the channels on axis 1. Remove `axis`.", block, "axis")
+    if settings.group < 1:
+        layer.fail("its group is 0. Give 1 or more.", block, "group")
+    groups = settings.group
+    if layer.spec.type == "DepthwiseConvolution" and not settings.HasField("group"):
+        groups = layer.bottoms[0].shape[1]
+    transposed = layer.spec.type == "Deconvolution"
+    blobs = product_blobs(layer, settings, "deconv." if transposed else "conv.")
+    op = (maps.Deconv if transposed else ops.Conv)(
+        filters=settings.num_output,
+        kernel=_pair(layer, block, "kernel_size", None),
+        stride=_pair(layer, block, "stride", 1),
+        padding=_pair(layer, block, "pad", 0, least=0),
+        dilation=_pair(layer, block, "dilation", 1),
+        groups=groups,
+        bias=settings.bias_term,
+    )
+    first, *others = layer.bottoms
+    if any(other.shape[1] != first.shape[1] for other in others):
+        layer.fail("its bottoms share one weight, but differ in their channels. Split the layer.")
+    top = layer.add(op, [first], blobs)
+    return [top, *(layer.add(op, [other], shares=top) for other in others)]
+
+
+def _pooling(layer: Layer) -> list[Value]:
+    block, settings = "pooling_param", layer.spec.pooling_param
+    method = schema.word(settings, "pool")
+    if method == "STOCHASTIC":
+        layer.fail("Halfstep has no STOCHASTIC pooling. Use MAX or AVE.", block, "pool")
+    layer.expect(tops=range(1, 3) if method == "MAX" else 1)
+    _check_maps(layer)
+    if settings.global_pooling:
+        height, width = layer.bottoms[0].shape[2:]
+        pool = ops.Pool("max", (height, width), (1, 1))
+        top = layer.add(maps.GlobalMax() if method == "MAX" else ops.GlobalPool())
+    else:
+        pool = _windows(layer)
+        top = layer.add(_pool_op(pool))
+    return [top, layer.add(maps.PoolIndices(pool))] if len(layer.spec.top) == 2 else [top]
+
+
+def _windows(layer: Layer) -> ops.Pool:
+    """Caffe rounds the output's size up, which is the same as more padding at the far end."""
+    block, settings = "pooling_param", layer.spec.pooling_param
+    kernel, stride = _pair(layer, block, "kernel_size", None), _pair(layer, block, "stride", 1)
+    pad = _pair(layer, block, "pad", 0, least=0)
+    if pad[0] >= kernel[0] or pad[1] >= kernel[1]:
+        layer.fail("its pad must be smaller than its kernel. Lower it.", block, "pad")
+    rounds_up = settings.ceil_mode and schema.word(settings, "round_mode") == "CEIL"
+    far = [p + (s - 1) * rounds_up for p, s in zip(pad, stride, strict=True)]
+    if any(pad):  # Only then does it drop a last window that holds no pixel.
+        far = [min(p, k - 1) for p, k in zip(far, kernel, strict=True)]
+    padding, largest = (pad[0], far[0], pad[1], far[1]), schema.word(settings, "pool") == "MAX"
+    return ops.Pool("max" if largest else "mean", kernel, stride, padding)
+
+
+def _pool_op(pool: ops.Pool) -> ops.Pool | maps.PaddedPool:
+    top, bottom, left, right = pool.padding
+    if pool.mode == "mean" and (top or left):
+        overhang = (0, bottom - top, 0, right - left)
+        return maps.PaddedPool(ops.Pool("mean", pool.kernel, pool.stride, overhang), (top, left))
+    may_be_empty = bottom >= pool.kernel[0] or right >= pool.kernel[1]
+    return maps.PaddedPool(pool) if may_be_empty else pool
+
+
+def _local_response(layer: Layer) -> Value:
+    layer.expect()
+    _check_maps(layer)
+    settings = layer.spec.lrn_param
+    if settings.local_size % 2 == 0:
+        layer.fail("its local_size is even. Give an odd one.", "lrn_param", "local_size")
+    across = schema.word(settings, "norm_region") == "ACROSS_CHANNELS"
+    k = settings.k if across else 1.0
+    return layer.add(
+        maps.LocalResponse(settings.local_size, settings.alpha, settings.beta, k, across)
+    )
+
+
+def _upsample(layer: Layer) -> Value:
+    layer.expect()
+    _check_maps(layer)
+    scale = layer.spec.upsample_param.scale
+    if scale < 1 or not scale.is_integer():
+        layer.fail(f"its scale is {scale:g}. Give a whole number.", "upsample_param", "scale")
+    return layer.add(ops.Upsample(int(scale)))
+
+
+def _shuffle_channel(layer: Layer) -> Value:
+    layer.expect()
+    _check_maps(layer)
+    groups = layer.spec.shuffle_channel_param.group
+    if groups < 1:
+        layer.fail("its group is 0. Give 1 or more.", "shuffle_channel_param", "group")
+    return layer.add(maps.ShuffleChannels(groups))
+
+
+CONVERTERS: dict[str, Converter] = {
+    "Convolution": _convolution,
+    "DepthwiseConvolution": _convolution,
+    "Deconvolution": _convolution,
+    "Pooling": _pooling,
+    "LRN": _local_response,
+    "Upsample": _upsample,
+    "ShuffleChannel": _shuffle_channel,
+}

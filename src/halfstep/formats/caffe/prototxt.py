@@ -1,0 +1,148 @@
+"""A net or a solver with its weights, as one model."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import replace
+
+from halfstep.errors import HalfstepError, warn
+from halfstep.files import StrPath
+from halfstep.formats.caffe import data_layers, ssd
+from halfstep.formats.caffe.caffemodel import Layers, matched
+from halfstep.formats.caffe.net import SUPPORTED, Hints, Net, UnknownSizeError, build_net
+from halfstep.formats.caffe.net_text import State, check_supported, layers_of
+from halfstep.formats.caffe.precision import read_type
+from halfstep.formats.caffe.solver import (
+    MissingNetError,
+    NetUse,
+    testing_net,
+    training_net,
+    with_solver,
+)
+from halfstep.formats.caffe.text import Text, UnknownFieldError, read_net_or_solver
+from halfstep.graph.graph import Shape
+from halfstep.graph.ops import describe
+
+_USUAL_SIDES = (28, 32, 48, 64, 96, 112, 128, 224, 227, 256, 299, 300, 512)
+
+
+def read_prototxt(path: StrPath) -> Text:
+    try:
+        return read_net_or_solver(path)
+    except UnknownFieldError as error:
+        raise _more_telling(error) from None
+
+
+def _more_telling(error: UnknownFieldError) -> HalfstepError:
+    """A layer from another fork brings its own settings, and the layer is the news."""
+    if error.rest and not is_solver(error.rest):
+        try:
+            check_supported(layers_of(error.rest), SUPPORTED)
+        except HalfstepError as unsupported:
+            return unsupported
+    return error
+
+
+def is_solver(text: Text) -> bool:
+    return text.message.DESCRIPTOR.name == "Solver"
+
+
+def model_of(text: Text, weights: Layers, sample: Shape | None = None) -> Net:
+    """A solver's training net, or a net in the TEST phase if it has an input there."""
+    if is_solver(text):
+        return solver_net(text, weights, sample)
+    state = State().merged(text.message.state)
+    sources = ("Input", *data_layers.TYPES)
+    if not any(layer.message.type in sources for layer in layers_of(text, state)):
+        state = replace(state, phase="TRAIN")
+    return net_of(NetUse(text, state), weights, sample)
+
+
+def net_of(use: NetUse, weights: Layers, sample: Shape | None = None) -> Net:
+    return _completed(_built(use, weights, Hints(sample=sample)), use, use, None)
+
+
+def solver_net(
+    solver: Text,
+    weights: Layers,
+    sample: Shape | None = None,
+    stages: State | None = None,
+    test: int | None = None,
+) -> Net:
+    """The training net, or test net number `test`. `stages` adds to the solver's states."""
+
+    def staged(use: NetUse) -> NetUse:
+        if stages is None:
+            return use
+        level, joined = stages.level or use.state.level, use.state.stages | stages.stages
+        return replace(use, state=replace(use.state, level=level, stages=joined))
+
+    try:
+        training = testing = staged(training_net(solver))
+        if solver.message.test_iter:
+            try:
+                testing = testing_net(solver, test or 0)
+            except MissingNetError as error:
+                warn(f"{error} Going on without it.")
+    except UnknownFieldError as error:
+        raise _more_telling(error) from None
+    half = read_type(solver, "solver_data_type") == "fp16"
+    hints = Hints(sample=sample, predicts=True, half_solver=half)
+    net = _built(training if test is None else testing, weights, hints)
+    definition = replace(net.definition, recipe=with_solver(net.definition.recipe, solver))
+    return _completed(replace(net, definition=definition), training, testing, solver)
+
+
+def _completed(net: Net, training: NetUse, testing: NetUse, solver: Text | None) -> Net:
+    """Adds what the data layers of both phases say, whichever phase was built."""
+    train = _data_layer(training, "TRAIN" if solver is None else training.state.phase)
+    test = _data_layer(testing, testing.state.phase) if testing.state.phase == "TEST" else None
+    definition, recipe = net.definition, net.definition.recipe
+    if train:
+        recipe = replace(recipe, training_feed=train.feed, augmentation=train.augmentation)
+        recipe = recipe if solver else replace(recipe, batch=train.feed.batch)
+    if test:
+        recipe = replace(recipe, test_feed=test.feed)
+    if train and test and net.definition.preprocessing == train.preprocessing:
+        # The levels must stay those that are trained on. How an image is fitted need not.
+        fitted = {name: getattr(test.preprocessing, name) for name in ("fit", "canvas")}
+        if train.shape == test.shape and not train.preprocessing.mean_image:
+            definition = replace(definition, preprocessing=replace(train.preprocessing, **fitted))
+    blocks = [*layers_of(training.text), *layers_of(testing.text)]
+    return replace(net, definition=ssd.complete(replace(definition, recipe=recipe), blocks, solver))
+
+
+def _data_layer(use: NetUse, phase: str) -> data_layers.DataLayer | None:
+    layers = layers_of(use.text, replace(use.state, phase=phase))
+    fed = (layer for layer in layers if layer.message.type in data_layers.TYPES)
+    return next(map(data_layers.read_data_layer, fed), None)
+
+
+def _built(use: NetUse, weights: Layers, hints: Hints) -> Net:
+    hints = replace(hints, blob_counts={name: len(blobs) for name, blobs in weights.items()})
+    try:
+        return build_net(use.text, use.state, hints)
+    except UnknownSizeError as unknown:
+        problem = str(unknown)
+    guesses = list(_guesses(weights))
+    for sample in guesses:
+        with suppress(HalfstepError):
+            net = build_net(use.text, use.state, replace(hints, sample=sample))
+            if weights:
+                matched(weights, net.definition, "")
+            break
+    else:  # Something else is wrong, which a size that is large enough brings to light.
+        sample = max(guesses)
+        net = build_net(use.text, use.state, replace(hints, sample=sample))
+    warn(
+        f"{problem}, which is missing. Assuming {describe(sample)}"
+        f"{', which fits the weights' if weights else ''}."
+    )
+    return net
+
+
+def _guesses(weights: Layers) -> Iterator[Shape]:
+    filters = (blobs[0].tensor for blobs in weights.values() if blobs[0].tensor.dim() == 4)
+    channels = next((each.shape[1] for each in filters if each.shape[1] <= 4), 3)
+    # Weights fit a net without inner products at any size, so the commonest comes first.
+    sides: Sequence[int] = (224, *_USUAL_SIDES) if weights else _USUAL_SIDES[1:]
+    return ((channels, side, side) for side in sides)

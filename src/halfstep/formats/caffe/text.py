@@ -1,0 +1,149 @@
+"""Prototxt: protobuf's text format, with the line of every field kept for messages."""
+
+import math
+import re
+from collections import Counter
+from dataclasses import dataclass
+from difflib import get_close_matches
+from pathlib import Path
+from typing import NoReturn
+
+from halfstep.errors import HalfstepError, place
+from halfstep.files import StrPath, read_text
+from halfstep.formats.caffe import schema
+from halfstep.formats.caffe.schema import Message
+
+Address = tuple[str | int, ...]
+"""Field names, each followed by its count among those of that name: `("layer", 3, "top", 0)`."""
+
+_TOKEN = re.compile(
+    r"""\#.* | "(?:\\.|[^"\\\n])*" | '(?:\\.|[^'\\\n])*' | [\w.+-]+ | [{}<>:\[\]\n]""", re.VERBOSE
+)
+_UNKNOWN = re.compile(r'Message type "\w+\.(\w+)" has no field named "(.*?)"')
+_DEEPEST = 16
+
+
+@dataclass(frozen=True)
+class Text:
+    """A message, and where it is written."""
+
+    message: Message
+    path: Path
+    lines: dict[Address, int]
+    address: Address = ()
+
+    def inside(self, field: str, index: int | None = None) -> "Text":
+        message = getattr(self.message, field)
+        chosen = message if index is None else message[index]
+        return Text(chosen, self.path, self.lines, (*self.address, field, index or 0))
+
+    def place(self, *fields: str) -> str:
+        """`path:line` of a field, or of the nearest block round it if the file leaves it out."""
+        address = (*self.address, *(part for field in fields for part in (field, 0)))
+        while address and address not in self.lines:
+            address = address[:-2]
+        return place(self.path, self.lines.get(address))
+
+    def fail(self, problem: str, *fields: str) -> NoReturn:
+        raise HalfstepError(f"{self.place(*fields)}: {problem}")
+
+
+class UnknownFieldError(HalfstepError):
+    """`rest` is the file without the fields that no fork has, if that much can be read."""
+
+    rest: Text | None = None
+
+
+def read_message(path: StrPath, kind: str) -> Text:
+    """The file as a message of the kind that `fields.MESSAGES` names."""
+    return _parse(read_text(path), Path(path), kind)
+
+
+def read_net_or_solver(path: StrPath) -> Text:
+    source = read_text(path)
+    written = {address[0] for address in _lines(source, Path(path))}
+    net, solver = (
+        len(written.intersection(schema.new(kind).DESCRIPTOR.fields_by_name))
+        for kind in ("Net", "Solver")
+    )
+    return _parse(source, Path(path), "Solver" if solver > net else "Net")
+
+
+def _parse(source: str, path: Path, kind: str) -> Text:
+    text = Text(schema.new(kind), path, _lines(source, path))
+    from google.protobuf import text_format
+
+    try:
+        text_format.Parse(source, text.message)
+    except text_format.ParseError as error:
+        problem = _explained(str(error), place(path, error.GetLine()))
+        if isinstance(problem, UnknownFieldError):
+            try:
+                rest = text_format.Parse(source, schema.new(kind), allow_unknown_field=True)
+                problem.rest = Text(rest, path, text.lines)
+            except text_format.ParseError:
+                pass
+        raise problem from None
+    _check_numbers(text)
+    return text
+
+
+def _explained(error: str, where: str) -> HalfstepError:
+    if unknown := _UNKNOWN.search(error):
+        kind, field = unknown.groups()
+        close = get_close_matches(field, schema.new(kind).DESCRIPTOR.fields_by_name, n=1)
+        way_out = f"Did you mean {close[0]!r}?" if close else "Remove it, or check the braces."
+        return UnknownFieldError(f"{where}: {kind} has no setting {field!r}. {way_out}")
+    # The library's wording stays, without its position and its copy of the line.
+    problem = re.sub(r"^\d+:\d+ : ('.*': )?", "", error)
+    problem = re.sub(r'"halfstep\.(\w+)(\.Value)?"', r"\1", problem).rstrip(".")
+    return HalfstepError(f"{where}: {problem[:1].lower()}{problem[1:200]}. Correct that line.")
+
+
+def _check_numbers(text: Text) -> None:
+    """The format allows `nan` and `inf`, which no setting has a use for."""
+    for field, value in text.message.ListFields():
+        single = not hasattr(value, "extend")
+        for index, item in enumerate([value] if single else value):
+            if field.message_type:
+                _check_numbers(text.inside(field.name, None if single else index))
+            elif isinstance(item, float) and not math.isfinite(item):
+                text.fail(f"{field.name} is {item}. Give a finite number.", field.name)
+
+
+def _lines(source: str, path: Path) -> dict[Address, int]:
+    """The line of each field. The library parses the values, but keeps no positions."""
+    lines: dict[Address, int] = {}
+    counts: Counter[Address] = Counter()
+    blocks: list[Address] = [()]
+    field: Address = ()
+    line, expects_value, in_list = 1, False, False
+    for token in _TOKEN.findall(source):
+        if token == "\n":
+            line += 1
+        elif token in ("{", "<"):
+            blocks.append(field)
+            expects_value = in_list = False
+            if len(blocks) > _DEEPEST:
+                break
+        elif token in ("}", ">") and len(blocks) > 1:
+            blocks.pop()
+        elif token in ("[", "]"):
+            in_list, expects_value = token == "[", False
+        elif token == ":":
+            expects_value = True
+        elif token[0] == "#":
+            continue
+        elif expects_value or in_list or token[0] in "\"'}>":
+            expects_value = False
+        else:
+            name = (*blocks[-1], token)
+            field = (*name, counts[name])
+            counts[name] += 1
+            lines[field] = line
+    if len(blocks) > 1:
+        raise HalfstepError(
+            f"{place(path, lines.get(blocks[1]))}: the block that opens here is never closed. "
+            "Add the missing `}`, or copy the file again if it was cut off."
+        )
+    return lines

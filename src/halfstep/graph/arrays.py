@@ -1,0 +1,252 @@
+"""Operations on values with any number of axes. Their `axis` counts the batch as axis 0."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from math import prod
+from typing import Literal
+
+from halfstep.graph.graph import Op, Shape, ShapeError
+from halfstep.graph.ops import Elementwise, describe
+
+
+@dataclass(frozen=True)
+class Flatten(Op):
+    """Merges the axes from `axis` to `end`, both included."""
+
+    axis: int
+    end: int
+
+    def shape(self, inputs: Sequence[Shape]) -> Shape:
+        full = (1, *inputs[0])
+        merged = prod(full[self.axis : self.end + 1])
+        return (*full[: self.axis], merged, *full[self.end + 1 :])[1:]
+
+
+@dataclass(frozen=True)
+class Reshape(Op):
+    """Replaces `count` axes from `axis` on by `sizes`: 0 keeps a size, and -1 takes the rest."""
+
+    sizes: tuple[int, ...]
+    axis: int
+    count: int
+    batch: int = 1
+    """The batch size to work shapes out for, should the batch axis take part."""
+
+    def shape(self, inputs: Sequence[Shape]) -> Shape:
+        return self.applied_to((self.batch, *inputs[0]))[1:]
+
+    def applied_to(self, full: Shape) -> Shape:
+        """The result's shape for an input's, both with the batch axis."""
+        sizes = [
+            full[place] if size == 0 and place < len(full) else size
+            for place, size in enumerate(self.sizes, start=self.axis)
+        ]
+        result = [*full[: self.axis], *sizes, *full[self.axis + self.count :]]
+        if result.count(-1) == 1 and (known := -prod(result)) > 0:
+            result[result.index(-1)] = prod(full) // known
+        if min(result, default=1) < 1 or prod(result) != prod(full):
+            raise ShapeError(
+                f"it cannot give its {describe(full)} input the sizes {list(self.sizes)}. "
+                "Change them so that the number of values stays the same."
+            )
+        return tuple(result)
+
+
+@dataclass(frozen=True)
+class Join(Op):
+    """The inputs one after another along `axis`."""
+
+    axis: int
+
+    def shape(self, inputs: Sequence[Shape]) -> Shape:
+        full = [(1, *shape) for shape in inputs]
+        before, after = full[0][: self.axis], full[0][self.axis + 1 :]
+        for each in full:
+            if len(each) != len(full[0]) or each != (*before, each[self.axis], *after):
+                raise ShapeError(
+                    f"it joins {', '.join(map(describe, inputs))} along axis {self.axis}, but "
+                    "they differ along another. Check the layers that it names."
+                )
+        return (*before, sum(each[self.axis] for each in full), *after)[1:]
+
+
+@dataclass(frozen=True)
+class Slice(Op):
+    """Piece `part` of the input, cut along `axis` at `cuts`, or else into `parts` equal pieces."""
+
+    axis: int
+    part: int
+    parts: int
+    cuts: tuple[int, ...] = ()
+
+    def shape(self, inputs: Sequence[Shape]) -> Shape:
+        if self.axis == 0:
+            return inputs[0]
+        shape, axis = inputs[0], self.axis - 1
+        return (*shape[:axis], len(self.span(shape[axis])), *shape[axis + 1 :])
+
+    def span(self, size: int) -> range:
+        piece = size // self.parts
+        edges = [0, *(self.cuts or [piece * k for k in range(1, self.parts)]), size]
+        if edges != sorted(set(edges)) or (not self.cuts and size % self.parts):
+            how = f"at {list(self.cuts)}" if self.cuts else f"into {self.parts} equal pieces"
+            raise ShapeError(
+                f"it cannot cut an axis of {size} {how}. Give rising positions inside the axis."
+            )
+        return range(edges[self.part], edges[self.part + 1])
+
+
+@dataclass(frozen=True)
+class CropLike(Op):
+    """The first input, cut to the sizes that the second has in its last axes."""
+
+    offsets: tuple[int, ...]
+    """Where the window starts in each of those axes."""
+
+    def shape(self, inputs: Sequence[Shape]) -> Shape:
+        source, model = inputs
+        windows = zip(self.offsets[::-1], model[::-1], source[::-1], strict=False)
+        if len(source) != len(model) or any(at + size > room for at, size, room in windows):
+            raise ShapeError(
+                f"it cannot cut {describe(model)} out of {describe(source)} at the offsets "
+                f"{list(self.offsets)}. Lower them, or swap its inputs."
+            )
+        kept = max(len(source) - len(self.offsets), 0)
+        return (*source[:kept], *model[kept:])
+
+
+@dataclass(frozen=True)
+class Dense(Op):
+    """A linear map of the axes from `axis` on, for each position in those before."""
+
+    features: int
+    axis: int = 1
+    bias: bool = True
+    transposed: bool = False
+    """Whether the weight has a row for each input."""
+
+    def shape(self, inputs: Sequence[Shape]) -> Shape:
+        return (*inputs[0][: self.axis - 1], self.features)
+
+    def tensors(self, inputs: Sequence[Shape]) -> dict[str, Shape]:
+        weight = (self.features, prod(inputs[0][self.axis - 1 :]))
+        bias = {"bias": weight[:1]} if self.bias else {}
+        return {"weight": weight[::-1] if self.transposed else weight, **bias}
+
+    def products(self, inputs: Sequence[Shape]) -> int:
+        return self.features * prod(inputs[0])
+
+
+@dataclass(frozen=True)
+class CountedBatchNorm(Elementwise):
+    """Batch norm whose running statistics are weighted means of the batches so far.
+
+    `count` holds the sum of the weights, so the first batch replaces whatever was there.
+    """
+
+    eps: float = 1e-5
+    decay: float = 0.999
+    """What each new batch leaves of the weights of the earlier ones."""
+    affine: bool = False
+    statistics: Literal["batch", "stored"] | None = None
+    """None: the batch's in training, and the stored ones otherwise."""
+
+    def tensors(self, inputs: Sequence[Shape]) -> dict[str, Shape]:
+        names = ["running_mean", "running_var", *(["weight", "bias"] if self.affine else [])]
+        return {f"norm.{name}": inputs[0][:1] for name in names} | {"norm.count": (1,)}
+
+
+@dataclass(frozen=True)
+class Scale(Op):
+    """The input times a learnt factor, plus a learnt bias. Both cover `size`, from `axis` on."""
+
+    size: Shape
+    axis: int = 1
+    factor: bool = True
+    bias: bool = False
+
+    def shape(self, inputs: Sequence[Shape]) -> Shape:
+        _check_covers(self.size[1:], inputs[0], self.axis)
+        if self.size and self.axis:
+            _check_covers(self.size, inputs[0], self.axis - 1)
+        return inputs[0]
+
+    def tensors(self, inputs: Sequence[Shape]) -> dict[str, Shape]:
+        wanted = {"factor": self.factor, "bias": self.bias}
+        return {name: self.size for name in wanted if wanted[name]}
+
+
+@dataclass(frozen=True)
+class Broadcast(Op):
+    """The first input with the second, whose axes, batch included, line up from `axis` on."""
+
+    operation: Literal["sum", "product"]
+    axis: int
+
+    def shape(self, inputs: Sequence[Shape]) -> Shape:
+        _check_covers(inputs[1], inputs[0], self.axis)
+        return inputs[0]
+
+
+def _check_covers(part: Shape, whole: Shape, start: int) -> None:
+    if whole[start : start + len(part)] != part:
+        raise ShapeError(
+            f"sizes {describe(part)} do not match its {describe(whole)} input from axis "
+            f"{start + 1} on. Check its axis, and the size of the network's input."
+        )
+
+
+@dataclass(frozen=True)
+class Combine(Op):
+    """The sum, product or maximum of inputs of one shape."""
+
+    operation: Literal["sum", "product", "max"]
+    factors: tuple[float, ...] = ()
+    """For the terms of a sum."""
+
+    def shape(self, inputs: Sequence[Shape]) -> Shape:
+        if any(shape != inputs[0] for shape in inputs):
+            raise ShapeError(
+                f"it combines values of different shapes ({', '.join(map(describe, inputs))}). "
+                "Check the layers that it names, and the size of the network's input."
+            )
+        return inputs[0]
+
+
+@dataclass(frozen=True)
+class PRelu(Elementwise):
+    """Leaky ReLU with a learnt slope for each channel, or one for all."""
+
+    shared: bool = False
+
+    def tensors(self, inputs: Sequence[Shape]) -> dict[str, Shape]:
+        return {"slope": () if self.shared else inputs[0][:1]}
+
+
+@dataclass(frozen=True)
+class Elu(Elementwise):
+    """x above zero, and alpha · (exp(x) - 1) below. All of it times `gain`."""
+
+    alpha: float = 1.0
+    gain: float = 1.0
+
+
+@dataclass(frozen=True)
+class Power(Elementwise):
+    """(shift + scale · x) ^ power"""
+
+    power: float = 1.0
+    scale: float = 1.0
+    shift: float = 0.0
+
+
+@dataclass(frozen=True)
+class AxisSoftmax(Elementwise):
+    """Always computed in FP32."""
+
+    axis: int = 1
+
+
+@dataclass(frozen=True)
+class Detach(Elementwise):
+    """Passes its input on, and no gradient back."""

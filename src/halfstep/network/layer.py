@@ -1,0 +1,14 @@
+"""What the modules of all nodes have in common."""
+
+from torch import nn
+
+from halfstep.graph.graph import Op
+
+
+class Layer(nn.Module):
+    """The module of one node. A precision plan treats it and its children as one layer."""
+
+    def __init__(self, op: Op) -> None:
+        super().__init__()
+        self.op = op
+        self.layer_kind = op.kind
