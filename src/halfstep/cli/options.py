@@ -15,15 +15,14 @@ weights = click.option(
     "-w",
     type=click.Path(path_type=Path),
     metavar="FILE",
-    help="The model's weights: a Darknet .weights or a Halfstep .safetensors.",
+    help="The model's weights: a Darknet .weights, a .caffemodel or a Halfstep .safetensors.",
 )
 precision = click.option(
     "--precision",
     "-p",
-    default="auto",
-    show_default=True,
     metavar="NAME|FILE",
-    help="auto, fp32, tf32, fp16, bf16, pure-fp16, pure-bf16, int16, or a policy file.",
+    help="auto, fp32, tf32, fp16, bf16, pure-fp16, pure-bf16, int16, or a policy file.  "
+    "[default: a prototxt's own settings, else auto]",
 )
 device = click.option(
     "--device",

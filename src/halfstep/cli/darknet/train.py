@@ -1,0 +1,233 @@
+"""`detector train` and `classifier train`: the one loop, with Darknet's lines and files."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import click
+import torch
+
+from halfstep.cli.console import note, progress
+from halfstep.cli.darknet.arguments import Arguments
+from halfstep.cli.darknet.chart import Chart
+from halfstep.cli.darknet.score import darknet_scoring, print_map
+from halfstep.data.darknet_data import DataFile
+from halfstep.data.images import write_image
+from halfstep.data.samples import DataSet
+from halfstep.data.sources import open_dataset, open_for_training
+from halfstep.engine.engine import Engine
+from halfstep.engine.evaluate import Scoring, evaluate_classifier, evaluate_detector
+from halfstep.errors import HalfstepError, warn
+from halfstep.formats.darknet.weights import write_weights
+from halfstep.formats.model import Weights
+from halfstep.graph.classes import class_count
+from halfstep.graph.heads import heads_of
+from halfstep.network.loading import read_named
+from halfstep.network.network import Network
+from halfstep.precision.repair import DivergenceError
+from halfstep.training.interruption import Interrupted
+from halfstep.training.learner import Learner
+from halfstep.training.loop import Step, check_task, training
+
+_CHART_EVERY = 100
+
+
+@dataclass(frozen=True)
+class _Validation:
+    name: str
+    epochs: int
+    """Between two scores."""
+    score: Callable[[Engine, DataSet], float]
+    """Prints its lines too."""
+
+
+def detector_train(args: Arguments) -> None:
+    scoring = darknet_scoring(args)
+
+    def score(engine: Engine, images: DataSet) -> float:
+        with progress("mAP", len(images)) as bar:
+            scores = evaluate_detector(engine, images, scoring, bar)
+        mean = print_map(scores)
+        click.echo(f"\n mean_average_precision (mAP@{scoring.overlap:0.2f}) = {mean:f} ")
+        return mean
+
+    validation = _Validation("mAP", args.integer("-mAP_epochs", 4), score)
+    _Training(args, validation if "-map" in args else None, detects=True).run()
+
+
+def classifier_train(args: Arguments) -> None:
+    top = max(1, DataFile.read(args.word("DATA")).integer("top", 5))
+
+    def score(engine: Engine, images: DataSet) -> float:
+        with progress(f"top {top}", len(images)) as bar:
+            scores = evaluate_classifier(engine, images, Scoring(top=top), bar)
+        click.echo(f"\n accuracy top{top} = {scores.topk:f} ")
+        return scores.topk
+
+    validation = _Validation(f"top{top}", 2, score)
+    _Training(args, validation if "-topk" in args else None, detects=False).run()
+
+
+class _Training:
+    def __init__(self, args: Arguments, validation: _Validation | None, detects: bool) -> None:
+        device = _device(args)
+        self._validation, self._detects = validation, detects
+        data = DataFile.read(args.word("DATA"))
+        network, self._images, self._held_out = _read(args, detects, validation is not None)
+        recipe = network.definition.recipe
+        self._learner = Learner(
+            network, recipe, args.precision, device, seed=args.integer("-seed", 0)
+        )
+        self._learner.iteration = 0 if "-clear" in args else network.seen // recipe.batch
+        network.seen = self._learner.iteration * recipe.batch
+
+        self._base = Path(args.word("CFG")).name.partition(".")[0]
+        self._folder = _writable(data.folder("backup", "backup"), data)
+        numbered_every = 10_000 if detects and recipe.iterations >= 10_000 else 1000
+        self._numbered_every = max(1, data.integer("saveweights", numbered_every))
+        self._last_every = max(1, data.integer("savelast", 100))
+        self._chart = Chart(self._base, recipe.iterations, validation.name if validation else "")
+        if earlier := args.text("-chart"):
+            self._chart.continue_from(earlier, self._learner.iteration)
+        self._seconds: float | None = None
+        self._scored_at = self._learner.iteration
+
+    def run(self) -> None:
+        learner, recipe = self._learner, self._learner.recipe
+        click.echo(
+            f"Learning Rate: {recipe.schedule.rate:g}, Momentum: {recipe.update.momentum:g}, "
+            f"Decay: {recipe.update.decay:g}"
+        )
+        if learner.iteration >= recipe.iterations:
+            warn(
+                f"the weights are at iteration {learner.iteration} of max_batches="
+                f"{recipe.iterations}, so nothing is left to train. Add -clear to start again."
+            )
+        first = learner.iteration + 1
+        with training(learner, self._images, recipe.iterations) as steps:
+            try:
+                for step in steps:
+                    if step.iteration == first:
+                        note(f"Precision: {learner.describe_precision()}")
+                    self._print(step)
+                    self._validate(step.iteration)
+                    self._back_up(step.iteration)
+            except DivergenceError as error:
+                raise HalfstepError(
+                    f"iteration {learner.iteration + 1}: {error} "
+                    f"The backups in {self._folder} are from before it."
+                ) from None
+            except (Interrupted, HalfstepError, BrokenPipeError):
+                self._save("last")
+                raise
+            finally:
+                self._draw()
+            self._save("final")
+
+    def _print(self, step: Step) -> None:
+        loss, iteration, seen = step.lesson.loss, step.iteration, self._learner.network.seen
+        if loss is None:
+            return
+        losses = self._chart.losses
+        average = 0.9 * losses[-1][1] + 0.1 * loss if losses else loss
+        losses.append((iteration, average))
+        self._seconds = 0.9 * (self._seconds or step.seconds) + 0.1 * step.seconds
+        hours = (self._learner.recipe.iterations - iteration) * self._seconds / 3600
+        if self._detects:
+            line = f" {iteration}: {loss:f}, {average:f} avg loss"
+        else:
+            line = f"{iteration}, {seen / len(self._images):.3f}: {loss:f}, {average:f} avg"
+        click.echo(
+            f"{line}, {step.lesson.rate:f} rate, {step.seconds:f} seconds, {seen} images, "
+            f"{hours:f} hours left"
+        )
+
+    def _validate(self, iteration: int) -> None:
+        if self._validation is None:
+            return
+        learner, recipe = self._learner, self._learner.recipe
+        spacing = max(100, self._validation.epochs * len(self._images) // recipe.batch)
+        due = max(self._scored_at + spacing, recipe.schedule.burn_in)
+        if iteration < min(due, recipe.iterations):
+            return
+        score = self._validation.score(learner.engine(learner.network.weights()), self._held_out)
+        self._scored_at = iteration
+        self._chart.scores.append((iteration, score))
+        if self._detects and score >= max(each for _, each in self._chart.scores):
+            click.echo("New best mAP!")
+            self._save("best")
+
+    def _back_up(self, iteration: int) -> None:
+        if iteration % self._numbered_every == 0:
+            self._save(str(iteration))
+        if iteration % self._last_every == 0 and self._numbered_every > self._last_every:
+            self._save("last")
+            if average := self._learner.average.tensors:
+                self._save("ema", average)
+        if iteration % _CHART_EVERY == 0:
+            self._draw()
+
+    def _save(self, suffix: str, instead: dict[str, torch.Tensor] | None = None) -> None:
+        network, path = self._learner.network, self._folder / f"{self._base}_{suffix}.weights"
+        note(f"Saving weights to {path}")
+        tensors = network.weights().tensors | {k: v.cpu() for k, v in (instead or {}).items()}
+        write_weights(path, network.definition, Weights(tensors, network.seen))
+
+    def _draw(self) -> None:
+        if not self._chart.losses:
+            return
+        image = self._chart.draw()
+        try:
+            for name in ("chart.png", f"chart_{self._base}.png"):
+                write_image(name, image)
+        except HalfstepError as error:
+            warn(f"{error} Training goes on without the chart.")
+
+
+def _device(args: Arguments) -> torch.device:
+    for flag in ("-show_imgs", "-mjpeg_port"):
+        if flag in args:
+            warn(f"{flag} is ignored: Halfstep opens no window and no port. See chart.png.")
+    if (gpus := args.text("-gpus")) is None:
+        return args.device()
+    if "," in gpus.strip(","):
+        raise HalfstepError(f"-gpus is {gpus}, but this command trains on one device. Name one.")
+    return replace(args, flags={**args.flags, "-i": gpus.strip(",")}).device()
+
+
+def _read(args: Arguments, detects: bool, validates: bool) -> tuple[Network, DataSet, DataSet]:
+    """The network, the images to train on, and those to score on."""
+    cfg, data = args.word("CFG"), args.word("DATA")
+    written, _ = read_named(cfg)
+    classes, recipe = class_count(written.graph), written.recipe
+    if detects != bool(heads_of(written.graph)):
+        kind = "classifier" if detects else "detector"
+        raise HalfstepError(f"{cfg}: it describes a {kind}. Use `darknet {kind} train`.")
+    if not recipe.iterations:
+        raise HalfstepError(f"{cfg}: it does not say how long to train. Set max_batches in [net].")
+    if detects and recipe.batch == 1:
+        raise HalfstepError(
+            f"{cfg}: batch=1 is the setting for testing. Set batch=64 or so in [net] to train."
+        )
+
+    images, held_out = open_for_training(data) if validates else [open_dataset(data, "train")] * 2
+    check_task(written.graph, images)
+    if len(images.names) != classes:
+        raise HalfstepError(
+            f"{data}: it has {len(images.names)} classes, and {cfg} has {classes}. "
+            "Make the two agree."
+        )
+    network = Network(*read_named(cfg, args.optional_word("WEIGHTS"), images.names, classes))
+    return network, images, held_out
+
+
+def _writable(folder: Path, data: DataFile) -> Path:
+    """Darknet finds out at the first backup, and exits."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise HalfstepError(
+            f"{data.where('backup')}: cannot make the folder {folder} ({error.strerror}). "
+            "Set `backup` to another."
+        ) from None
+    return folder

@@ -1,0 +1,133 @@
+"""`halfstep demo`"""
+
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+from halfstep.cli import options
+from halfstep.cli.console import note, progress, show, show_json, table
+from halfstep.errors import HalfstepError
+
+if TYPE_CHECKING:
+    import torch
+
+    from halfstep.measure.demo import Outcome
+
+_PRECISIONS = ("fp32", "auto")
+_TRAINING_IMAGES, _TEST_IMAGES, _SHOWN_IMAGES = 512, 128, 3
+_ZOOM, _MARGIN, _CAPTION = 4, 8, 40
+
+
+@click.command("demo")
+@click.option(
+    "--out",
+    type=click.Path(path_type=Path),
+    metavar="DIR",
+    help="A new folder for the data, the two runs and the picture.  [default: runs/demo]",
+)
+@click.option(
+    "--iterations", type=click.IntRange(min=1), metavar="N", help="Train for longer or shorter."
+)
+@options.device
+@options.threads
+@options.seed
+@options.as_json
+def command(
+    out: Path | None,
+    iterations: int | None,
+    device: str | None,
+    threads: int | None,
+    seed: int,
+    as_json: bool,
+) -> None:
+    """Train one small detector in fp32 and in auto, and compare time, memory and mAP.
+
+    It draws its own synthetic images and downloads nothing.
+    """
+    import torch
+
+    from halfstep.data.synthetic import draw_dataset
+    from halfstep.measure.demo import contest
+    from halfstep.training.run_folder import default_folder
+
+    chosen = options.set_up(device, threads)
+    out = out or default_folder("demo", resume=False).path
+    if out.is_file() or any(out.glob("*")):
+        raise HalfstepError(f"{out}: it is not an empty folder. Choose another --out.")
+    data = draw_dataset(out / "data", _TRAINING_IMAGES, _TEST_IMAGES, seed=seed)
+    where = f"{torch.get_num_threads()} CPU threads" if chosen.type == "cpu" else chosen
+    note(
+        f"Drew a synthetic set of small shapes: {_TRAINING_IMAGES} images to train on, "
+        f"{_TEST_IMAGES} to score on.\nTraining the same detector from the same random weights "
+        f"twice, on {where}."
+    )
+
+    outcomes = []
+    for precision in _PRECISIONS:
+        settings = {
+            "data": str(data),
+            "precision": precision,
+            "seed": seed,
+            "iterations": iterations,
+        }
+        with progress(precision) as bar:
+            outcomes.append(contest(out / precision, settings, chosen, bar))
+        note(f"{precision}: {outcomes[-1].plan}")
+    picture = out / "detections.png"
+    _draw(picture, outcomes, data, chosen)
+
+    if as_json:
+        runs = [asdict(outcome) for outcome in outcomes]
+        show_json({"data": data, "synthetic": True, "runs": runs, "picture": picture})
+    else:
+        _compare(*outcomes)
+        show(f"Detections on test images: {picture}")
+
+
+def _compare(fp32: "Outcome", auto: "Outcome") -> None:
+    rows = table("precision", "training time", "images/s", "training memory", "mAP@0.5")
+    for outcome in (fp32, auto):
+        rows.add_row(
+            outcome.precision,
+            f"{outcome.seconds:.1f} s",
+            f"{outcome.images_per_second:.0f}",
+            "unknown" if outcome.memory is None else f"{outcome.memory / 1e6:.0f} MB",
+            f"{outcome.map50:.3f}",
+        )
+    show()
+    show(rows)
+    show()
+    show(
+        f"auto trained at {fp32.seconds / auto.seconds:.2f} times the speed of fp32.", style="bold"
+    )
+    show("Time includes data loading. Memory is the rise of the peak, in a fresh process each.")
+
+
+def _draw(path: Path, outcomes: list["Outcome"], data: Path, device: "torch.device") -> None:
+    """One row of the same test images for each precision."""
+    import cv2
+    import numpy as np
+
+    from halfstep.data.darknet_data import DataFile
+    from halfstep.data.images import read_image, write_image
+    from halfstep.engine.compiler import compile
+    from halfstep.engine.drawing import draw
+    from halfstep.network.loading import load
+
+    files = DataFile.read(data).images("valid")[:_SHOWN_IMAGES]
+    rows = []
+    for outcome in outcomes:
+        engine = compile(load(outcome.weights), outcome.precision, device=device)
+        tiles = [
+            draw(read_image(file), found, _ZOOM)
+            for file, found in zip(files, engine.predict(files), strict=True)
+        ]
+        margins = ((_CAPTION, _MARGIN), (_MARGIN, _MARGIN), (0, 0))
+        row = np.hstack([np.pad(tile, margins, constant_values=255) for tile in tiles])
+        caption = f"{outcome.precision}: mAP@0.5 {outcome.map50:.3f} on synthetic test images"
+        origin = (_MARGIN, _CAPTION - 12)
+        cv2.putText(row, caption, origin, cv2.FONT_HERSHEY_SIMPLEX, 0.7, (0, 0, 0), 1, cv2.LINE_AA)
+        rows.append(row)
+    write_image(path, np.vstack(rows))

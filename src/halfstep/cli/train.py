@@ -1,0 +1,192 @@
+"""`halfstep train`"""
+
+from contextlib import closing
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+from click.core import ParameterSource
+
+from halfstep.cli import options
+from halfstep.cli.console import note, progress, show, show_json
+
+if TYPE_CHECKING:
+    from halfstep.training.run import Evaluation, Run
+
+_COUNT = click.IntRange(min=1)
+
+
+@click.command("train")
+@click.argument("model")
+@click.argument("data")
+@options.weights
+@click.option("--epochs", type=_COUNT, metavar="N", help="Passes over the training images.")
+@click.option(
+    "--iterations",
+    type=_COUNT,
+    metavar="N",
+    help="Updates. The model's schedule is fitted to the length.  [default: the model's]",
+)
+@click.option(
+    "--out",
+    type=click.Path(path_type=Path),
+    metavar="DIR",
+    help="The run folder.  [default: a new one in runs/]",
+)
+@click.option("--resume", is_flag=True, help="Continue the run in the folder, if there is one.")
+@click.option("--batch", type=_COUNT, metavar="N", help="Images in one update.")
+@click.option("--subdivisions", type=_COUNT, metavar="N", help="Passes that share the batch.")
+@click.option(
+    "--lr",
+    "rate",
+    type=float,
+    metavar="RATE",
+    help="The learning rate that the schedule starts from.",
+)
+@click.option(
+    "--eval-every",
+    "evaluate_every",
+    type=click.IntRange(min=0),
+    metavar="N",
+    help="Iterations between evaluations; 0 for the last only.  [default: a fifth of the run]",
+)
+@click.option(
+    "--checkpoint-every",
+    type=_COUNT,
+    metavar="N",
+    help="Iterations between checkpoints.  [default: about 30 seconds]",
+)
+@options.precision
+@click.option(
+    "--save-precision",
+    type=click.Choice(["fp32", "fp16", "bf16"]),
+    help="What model.safetensors stores.  [default: fp32]",
+)
+@click.option("--graph", is_flag=True, help="Replay the network as CUDA graphs.")
+@options.names
+@options.device
+@options.threads
+@options.seed
+@options.as_json
+@click.pass_context
+def command(
+    context: click.Context,
+    out: Path | None,
+    resume: bool,
+    graph: bool,
+    device: str | None,
+    threads: int | None,
+    as_json: bool,
+    **settings: Any,
+) -> None:
+    """Train MODEL on DATA into a run folder.
+
+    MODEL is a Darknet .cfg, a Halfstep .safetensors, mlp or cnn. It is resized to the classes of
+    DATA. Ctrl-C saves a checkpoint, from which the same command with --resume goes on exactly.
+    """
+    from halfstep.training.interruption import Interrupted
+    from halfstep.training.run import open_run
+    from halfstep.training.run_folder import RunFolder, default_folder
+
+    settings["names"] = options.class_names(settings["names"])
+    # Only what was typed, so that a resumed run keeps the rest of its settings.
+    given = {
+        name: str(value) if isinstance(value, Path) else value
+        for name, value in settings.items()
+        if context.get_parameter_source(name) is not ParameterSource.DEFAULT
+    }
+    chosen = options.set_up(device, threads)
+    folder = RunFolder(out) if out else default_folder(Path(given["model"]).stem, resume=resume)
+    with open_run(folder, given, chosen, resume=resume, graph=graph) as run:
+        _introduce(run, resume)
+        try:
+            _train(run)
+        except Interrupted as stop:
+            note(f"Stopped by {stop}, and saved. To go on, add --out {folder.path} --resume.")
+            context.exit(stop.exit_code)
+        with progress("evaluating") as bar:
+            evaluation = run.finish(bar)
+    if as_json:
+        show_json(_as_json(run, evaluation))
+    else:
+        _conclude(run, evaluation)
+
+
+def _introduce(run: "Run", resume: bool) -> None:
+    from halfstep.training.schedule import describe
+
+    start, learner, recipe = run.start, run.learner, run.learner.recipe
+    parameters = sum(tensor.numel() for tensor in learner.network.parameters())
+    passes = f" in {recipe.subdivisions} passes" if recipe.subdivisions > 1 else ""
+    epochs = start.last * recipe.batch / len(start.training)
+    if learner.iteration:
+        state = f", resumed after iteration {learner.iteration}"
+    else:
+        state = ", from the beginning" if resume else ""
+    note(f"run        {run.folder.path}{state}")
+    note(f"model      {start.request.model}, {parameters:,} parameters, on {learner.device}")
+    note(
+        f"data       {len(start.training):,} images of {len(start.training.names)} classes; "
+        f"{len(start.held_out):,} to score on ({start.held_out.split})"
+    )
+    note(
+        f"length     {start.last:,} iterations of {recipe.batch} images{passes}, "
+        f"{epochs:.3g} epochs"
+    )
+    note(f"rate       {describe(recipe.schedule)}")
+
+
+def _train(run: "Run") -> None:
+    from halfstep.training.run import Evaluation
+
+    first, smoothed = run.learner.iteration + 1, None
+    with (
+        progress("training", run.start.last, done=first - 1) as bar,
+        closing(run.train()) as events,
+    ):
+        for event in events:
+            if isinstance(event, Evaluation):
+                note(_line(event))
+                continue
+            if event.iteration == first:  # Only now has the plan seen the layers' shapes.
+                note(f"precision  {run.learner.describe_precision()}")
+            if (loss := event.lesson.loss) is not None:
+                smoothed = loss if smoothed is None else 0.9 * smoothed + 0.1 * loss
+                speed = run.whole.images_per_second
+                bar(event.iteration, status=f"loss {smoothed:.4g}, {speed:,.0f} images/s")
+
+
+def _line(evaluation: "Evaluation") -> str:
+    label, score = evaluation.scores.headline
+    line, training = f"iteration {evaluation.iteration}: {label} {score:.2%}", evaluation.training
+    if training.loss is not None:
+        line += f"; training loss {training.loss:.4g}"
+    if training.accuracy is not None:
+        line += f", accuracy {training.accuracy:.2%}"
+    return line
+
+
+def _conclude(run: "Run", evaluation: "Evaluation") -> None:
+    whole = run.whole
+    show(_line(evaluation), style="bold")
+    show(
+        f"trained in {whole.seconds:.1f} s ({whole.waited:.1f} s waiting for data), "
+        f"{whole.images_per_second:,.1f} images/s; repairs: {whole.repairs}, "
+        f"skipped batches: {whole.skipped}"
+    )
+    darknet = [path.name for path in run.folder.darknet_files if path.exists()]
+    show(
+        f"wrote {run.folder.model}" + (f", and for Darknet {', '.join(darknet)}" if darknet else "")
+    )
+
+
+def _as_json(run: "Run", evaluation: "Evaluation") -> dict[str, Any]:
+    return {
+        "run": run.folder.path,
+        "weights": run.folder.model,
+        "iterations": evaluation.iteration,
+        "metrics": evaluation.scores.as_json(),
+        "precision": run.start.request.precision,
+        "bytes_per_parameter": run.learner.stepper.bytes_per_parameter,
+        "training": run.whole.as_json(),
+    }

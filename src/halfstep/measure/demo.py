@@ -1,0 +1,120 @@
+"""The demo's detector, trained once in a process of its own so that its memory can be measured.
+
+`contest` starts this module as a program, and reads one JSON object a line from it.
+"""
+
+import json
+import subprocess
+import sys
+import warnings
+from collections.abc import Callable
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from halfstep.errors import HalfstepError, warn
+from halfstep.training.run import open_run
+from halfstep.training.run_folder import RunFolder
+
+MODEL = Path(__file__).with_name("demo.cfg")
+
+
+@dataclass(frozen=True)
+class Outcome:
+    precision: str
+    plan: str
+    weights: str
+    iterations: int
+    seconds: float
+    """Of all training steps, data loading included."""
+    images_per_second: float
+    memory: int | None
+    """The bytes by which training raised the peak: of the GPU's tensors, or of the process."""
+    map50: float
+
+
+def contest(
+    folder: Path,
+    settings: dict[str, Any],
+    device: torch.device,
+    progress: Callable[[int, int], None],
+) -> Outcome:
+    """Trains `MODEL` into `folder`, with this process's number of threads."""
+    job = json.dumps([str(folder), settings, str(device), torch.get_num_threads()])
+    # In its own session it does not hear Ctrl-C, which this process answers for both.
+    with subprocess.Popen(
+        [sys.executable, "-m", __name__, job], stdout=subprocess.PIPE, start_new_session=True
+    ) as child:
+        try:
+            for line in child.stdout or ():
+                match json.loads(line):
+                    case {"done": done, "total": total}:
+                        progress(done, total)
+                    case {"warning": message}:
+                        warn(message)
+                    case {"error": message}:
+                        raise HalfstepError(message)
+                    case outcome:
+                        return Outcome(**outcome)
+        finally:
+            child.kill()
+    raise HalfstepError(
+        f"{folder}: the training process ended early, with status {child.returncode}. "
+        "Check that the machine has 2 GB of memory free."
+    )
+
+
+def _train(folder: str, settings: dict[str, Any], device: torch.device) -> Outcome:
+    settings = {"model": str(MODEL), "evaluate_every": 0, **settings}
+    with open_run(RunFolder(Path(folder)), settings, device) as run:
+        before = _peak_memory(device)
+        for step in run.train():
+            _tell(done=step.iteration, total=run.start.last)
+        after = _peak_memory(device)
+        _, score = run.finish().scores.headline
+    return Outcome(
+        precision=run.start.request.precision,
+        plan=run.learner.stepper.plan.summary(),
+        weights=str(run.folder.model),
+        iterations=run.learner.iteration,
+        seconds=run.whole.seconds,
+        images_per_second=run.whole.images_per_second,
+        memory=None if after is None or before is None else after - before,
+        map50=score,
+    )
+
+
+def _peak_memory(device: torch.device) -> int | None:
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device)
+    if sys.platform == "linux":
+        # Not `getrusage`, whose peak starts at that of the parent process.
+        status = Path("/proc/self/status").read_text()
+        return 1024 * int(status.partition("VmHWM:")[2].split()[0]) if "VmHWM:" in status else None
+    if sys.platform == "darwin":
+        import resource
+
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return None
+
+
+def _tell(**message: object) -> None:
+    print(json.dumps(message), flush=True)
+
+
+def _main(job: str) -> None:
+    folder, settings, device, threads = json.loads(job)
+    torch.set_num_threads(threads)
+    if device.startswith("cuda:"):
+        torch.cuda.set_device(device)
+    warnings.showwarning = lambda message, *_, **__: _tell(warning=str(message))
+    try:
+        _tell(**asdict(_train(folder, settings, torch.device(device))))
+    except HalfstepError as error:
+        _tell(error=str(error))
+
+
+if __name__ == "__main__":
+    _main(sys.argv[1])

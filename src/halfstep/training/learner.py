@@ -1,0 +1,145 @@
+"""A network in training: its update rule, objective and precision, and one update at a time."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from itertools import compress
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from halfstep.data.loader import Batch
+from halfstep.engine.compiler import compile
+from halfstep.engine.engine import Engine
+from halfstep.errors import warn
+from halfstep.formats.model import Weights
+from halfstep.network.network import Network
+from halfstep.policy import Policy
+from halfstep.precision.stepper import StepResult, prepare
+from halfstep.recipe import Recipe
+from halfstep.training.average import Average
+from halfstep.training.objective import objective_of
+from halfstep.training.schedule import rate_at
+from halfstep.training.update_rule import UpdateRule
+from halfstep.training.warm_statistics import WarmStatistics
+
+
+@dataclass(frozen=True)
+class Lesson:
+    """What one batch came to."""
+
+    result: StepResult
+    loss: float | None
+    """Per image, as Darknet prints it. None for a batch that was skipped."""
+    rate: float
+    images: int
+    size: tuple[int, int]
+    correct: int | None = None
+    """Of a classifier, before the update."""
+    skipped: tuple[str, ...] = ()
+    """The files for which the batch could not be learned from."""
+
+
+class Learner:
+    """Takes over `network`, and trains it by `recipe`."""
+
+    def __init__(
+        self,
+        network: Network,
+        recipe: Recipe,
+        precision: str | Policy | None,
+        device: torch.device,
+        *,
+        seed: int = 0,
+        graph: bool = False,
+    ) -> None:
+        self.network = network.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.recipe, self.device, self.seed = recipe, device, seed
+        self.iteration = 0
+        """Batches done, skipped ones included."""
+        self._policy = network.definition.precision(precision)
+        self._objective = objective_of(network.graph)
+        self._rule = UpdateRule(network, recipe, fused=self._policy.weight_type == "fp32")
+        self.stepper = prepare(network, self._rule.optimizer, self._policy)
+        self.average = Average(network, recipe.ema, recipe.iterations)
+        self._statistics = WarmStatistics(network, recipe.subdivisions)
+        self._graph = graph
+        self._forward = self._new_forward()
+
+    def learn(self, batch: Batch) -> Lesson:
+        """One update, or none if the batch is bad. If it raises, nothing has changed."""
+        update, recipe = self.iteration + 1, self.recipe
+        rate = rate_at(recipe.schedule, update, recipe.iterations, self.seed)
+        if self._rule.before(update, rate) | self._statistics.before(update):
+            self._forward = self._new_forward()
+        self._reseed(update)
+
+        images = batch.images.to(self.device, non_blocking=True)
+        size, share = (images.shape[2], images.shape[3]), len(images) // recipe.subdivisions
+        correct: dict[int, Tensor] = {}
+
+        def one_pass(start: int) -> Tensor:
+            rows = slice(start, start + share)
+            values = self._forward(images[rows], self._objective.nodes)
+            score = self._objective(
+                values, batch.targets[rows], size, self.network.seen + rows.stop
+            )
+            if score.correct is not None:
+                # By pass, so that a replay overwrites it. It arrives while the step waits anyway.
+                correct[start] = score.correct.to("cpu", non_blocking=True)
+            return self._rule.with_idle_weights(score.loss / share)
+
+        result = self.stepper.step([partial(one_pass, at) for at in range(0, len(images), share)])
+        self.iteration = update
+        self.network.seen += len(images)
+        if not result.applied:
+            files = _spoiled_sources(batch)
+            warn(f"iteration {update}: skipped the batch for bad data in {', '.join(files)}.")
+            return Lesson(result, None, rate, len(images), size, skipped=files)
+        self._rule.after()
+        self.average.follow(update)
+        right = sum(map(int, correct.values())) if correct else None
+        return Lesson(result, result.loss / self._objective.terms, rate, len(images), size, right)
+
+    def engine(self, weights: Weights) -> Engine:
+        """These weights in the run's precision, to evaluate. It shares nothing with the network."""
+        snapshot = Network(self.network.definition, weights).eval()
+        return compile(snapshot, self._policy, device=self.device)
+
+    def describe_precision(self) -> str:
+        """What really runs. Under `auto` that is known after the first update."""
+        stepper = self.stepper
+        return f"{stepper.plan.summary()}; {stepper.bytes_per_parameter:.3g} bytes per parameter"
+
+    def state(self) -> dict[str, Any]:
+        """All that an exact continuation needs beside the weights: tensors and JSON values."""
+        return {"stepper": self.stepper.state_dict(), "average": self.average.tensors}
+
+    def restore(self, iteration: int, state: dict[str, Any]) -> None:
+        self.iteration = iteration
+        self.stepper.load_state_dict(state["stepper"])
+        self.average.load(state["average"])
+
+    def _new_forward(self) -> Callable[[Tensor, tuple[str, ...]], Sequence[Tensor]]:
+        if not self._graph:
+            return self.network.run
+        from halfstep.training.graph_mode import graphed
+
+        return graphed(self.network, self.stepper)
+
+    def _reseed(self, update: int) -> None:
+        """Dropout then depends on the seed and the update alone, whatever ran in between."""
+        # The CPU's generator keeps 32 bits. An odd factor spreads the seeds over them.
+        seed = (self.seed * 0x9E3779B1 + update) % 2**32
+        torch.default_generator.manual_seed(seed)
+        if self.device.type == "cuda":
+            torch.cuda.manual_seed(seed)
+
+
+def _spoiled_sources(batch: Batch) -> tuple[str, ...]:
+    """Those whose pixels or targets are not finite. If none stands out, all of them."""
+    sound = [
+        part.isfinite().reshape(len(part), -1).all(1) for part in (batch.images, batch.targets)
+    ]
+    return tuple(compress(batch.sources, ~(sound[0] & sound[1]))) or batch.sources

@@ -1,0 +1,69 @@
+"""The training loop, for every format and every command."""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from halfstep.data.loader import Batch, Loader
+from halfstep.data.samples import DataSet, DetectionSet
+from halfstep.errors import HalfstepError
+from halfstep.graph.graph import Graph
+from halfstep.graph.heads import heads_of
+from halfstep.training.interruption import Interrupted, StopRequest, deferred_signals
+from halfstep.training.learner import Learner, Lesson
+
+
+@dataclass(frozen=True)
+class Step:
+    iteration: int
+    """Counted from 1."""
+    lesson: Lesson
+    seconds: float
+    waited: float
+    """The part of `seconds` spent waiting for the batch."""
+
+
+def check_task(graph: Graph, dataset: DataSet) -> None:
+    detects = bool(heads_of(graph))
+    if detects != isinstance(dataset, DetectionSet):
+        model, labels = ("detector", "a class") if detects else ("classifier", "boxes")
+        raise HalfstepError(
+            f"the model is a {model}, but the data set gives each image {labels}. "
+            f"Use a data set made for a {model}."
+        )
+
+
+@contextmanager
+def training(learner: Learner, dataset: DataSet, last: int) -> Iterator[Iterator[Step]]:
+    """The steps from where the learner stands up to iteration `last`, each made when asked for.
+
+    Between two steps the learner may be saved or evaluated. That is also where Ctrl-C and SIGTERM
+    take effect, as `Interrupted`, and they are held off until the block has dealt with it.
+    """
+    definition, recipe = learner.network.definition, learner.recipe
+    check_task(definition.graph, dataset)
+    channels, height, width = next(iter(definition.graph.inputs.values()))
+    loader = Loader(
+        dataset,
+        (channels, height, width),
+        recipe.batch,
+        augmentation=recipe.augmentation,
+        preprocessing=definition.preprocessing,
+        seed=learner.seed,
+        iterations=recipe.iterations,
+        pin_memory=learner.device.type == "cuda",
+    )
+    with deferred_signals() as stop, loader.stream(learner.iteration, last) as batches:
+        yield _steps(learner, batches, stop)
+
+
+def _steps(learner: Learner, batches: Iterator[Batch], stop: StopRequest) -> Iterator[Step]:
+    asked = time.perf_counter()
+    for batch in batches:
+        arrived = time.perf_counter()
+        lesson = learner.learn(batch)
+        yield Step(learner.iteration, lesson, time.perf_counter() - asked, arrived - asked)
+        if stop.signal_number is not None:
+            raise Interrupted(stop.signal_number, learner.iteration)
+        asked = time.perf_counter()

@@ -1,0 +1,142 @@
+"""What a network is trained towards, read from the last layers of its graph.
+
+Darknet prints a cost and propagates a Δ that is not that cost's gradient. A loss here has the
+cost as its value and minus Δ as its gradient. Everything is computed in FP32.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from math import prod
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from halfstep.detection.head_inputs import HeadInputs
+from halfstep.detection.loss import head_loss
+from halfstep.detection.ssd_loss import why_untrainable
+from halfstep.errors import HalfstepError
+from halfstep.graph.graph import Graph
+from halfstep.graph.heads import Grid, heads_of
+from halfstep.graph.ops import Cost, Softmax
+from halfstep.graph.ssd import Ssd
+
+_MASKED = -1234
+"""The target that a `masked` cost ignores."""
+
+
+@dataclass(frozen=True)
+class Score:
+    """Of one pass."""
+
+    loss: Tensor
+    """Summed over the images and over the objective's terms."""
+    correct: Tensor | None = None
+    """How many images a classifier got right, as an integer."""
+
+
+class Objective(Protocol):
+    nodes: tuple[str, ...]
+    """The nodes whose values it is called with."""
+    terms: int
+    """The layers that have a cost. The loss that Darknet prints is their mean."""
+    classes: int
+
+    def __call__(
+        self, values: Sequence[Tensor], targets: Tensor, input_size: tuple[int, int], seen: int
+    ) -> Score: ...
+
+
+def objective_of(graph: Graph) -> Objective:
+    return Detection(graph) if heads_of(graph) else Classification(graph)
+
+
+class Detection:
+    def __init__(self, graph: Graph) -> None:
+        found = heads_of(graph)
+        for node, head in found:
+            if isinstance(head, Grid):
+                raise HalfstepError(
+                    f"layer {node.name}: YOLOv1's [detection] head can be run but not trained. "
+                    "Train a model with a [region] or [yolo] head."
+                )
+            if isinstance(head, Ssd) and (problem := why_untrainable(head)):
+                raise HalfstepError(f"layer {node.name} cannot be trained: {problem}")
+        self._heads = [head for _, head in found]
+        self._inputs = HeadInputs(graph)
+        self.nodes = self._inputs.nodes
+        self.terms = len(found)
+        self.classes = self._heads[-1].classes
+
+    def __call__(
+        self, values: Sequence[Tensor], targets: Tensor, input_size: tuple[int, int], seen: int
+    ) -> Score:
+        raws = self._inputs(dict(zip(self.nodes, values, strict=True)), input_size)
+        first, *others = (
+            head_loss(head, raw, targets, input_size, seen)
+            for head, raw in zip(self._heads, raws, strict=True)
+        )
+        return Score(sum(others, first))
+
+
+class Classification:
+    """A softmax, cost layers, or a softmax and then cost layers, at the end of the graph."""
+
+    def __init__(self, graph: Graph) -> None:
+        nodes = {node.name: node for node in graph.nodes}
+        name = graph.nodes[-1].name
+        self._costs: list[Cost] = []
+        self._softmax: Softmax | None = None
+        while name in nodes and isinstance(op := nodes[name].op, Cost | Softmax):
+            name = nodes[name].inputs[0]
+            if isinstance(op, Softmax):
+                self._softmax = op
+                break
+            self._costs.append(op)
+        self.nodes: tuple[str, ...] = (name,)
+        self.terms = len(self._costs) + (self._softmax is not None)
+        self.classes = prod(graph.shapes()[name])
+        if not self.terms:
+            raise HalfstepError(
+                f"layer {name}: the network ends in a {nodes[name].op.kind} layer, which has no "
+                "loss to train on. End it with [softmax], [cost], [region] or [yolo]."
+            )
+
+    def __call__(
+        self, values: Sequence[Tensor], targets: Tensor, input_size: tuple[int, int], seen: int
+    ) -> Score:
+        raw = values[0].flatten(1)
+        targets = targets.to(raw.device, non_blocking=True)
+        output = raw.detach()
+        correct = (output.argmax(1) == targets.argmax(1)).sum()
+        terms = []
+        if self._softmax:
+            output, cost = _softmax_cost(self._softmax, output, targets)
+            terms.append((cost, targets - output))
+        # Darknet's softmax hands on the Δ of a cost layer as it is, without a derivative.
+        terms += [_distance(op, output, targets) for op in self._costs]
+        cost, delta = terms[0]
+        for more_cost, more_delta in terms[1:]:
+            cost, delta = cost + more_cost, delta + more_delta
+        pull = (raw * delta).sum()
+        # The bracket is zero, or NaN after an overflow, and its gradient is minus Δ.
+        return Score(cost + (pull.detach() - pull), correct)
+
+
+def _softmax_cost(op: Softmax, logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+    """The probabilities, and -Σ ln p over every target that is not zero, whatever its weight."""
+    if op.temperature != 1:
+        logits = logits / op.temperature
+    log_p = logits.unflatten(1, (op.groups, -1)).log_softmax(2).flatten(1)
+    return log_p.exp(), -(log_p * (targets != 0)).sum()
+
+
+def _distance(op: Cost, output: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+    """The cost and the Δ of a cost layer."""
+    error = targets - output
+    if op.form == "masked":
+        error = error.masked_fill(targets == _MASKED, 0)
+    if op.form == "smooth":
+        cost = torch.where(error.abs() < 1, error.square(), 2 * error.abs() - 1)
+        return cost.sum(), op.scale * error.clamp(-1, 1)
+    return error.square().sum(), op.scale * error

@@ -1,0 +1,77 @@
+"""What the user asks of a run, and the recipe and the length that come of it."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+from halfstep.data.loader import iterations_for
+from halfstep.errors import HalfstepError
+from halfstep.recipe import Recipe
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    """None leaves a setting to the model, or to a rule of thumb."""
+
+    model: str
+    data: str
+    weights: str | None = None
+    names: tuple[str, ...] | None = None
+    precision: str | None = None
+    seed: int = 0
+    epochs: int | None = None
+    iterations: int | None = None
+    batch: int | None = None
+    subdivisions: int | None = None
+    rate: float | None = None
+    evaluate_every: int | None = None
+    checkpoint_every: int | None = None
+    save_precision: str = "fp32"
+
+    def __post_init__(self) -> None:
+        if self.epochs is not None and self.iterations is not None:
+            raise HalfstepError("found both --epochs and --iterations. Give one of them.")
+        if self.rate is not None and not 0 < self.rate < math.inf:
+            raise HalfstepError(f"--lr is {self.rate}. Give a number above 0.")
+
+    @classmethod
+    def resuming(cls, earlier: Mapping[str, Any], given: Mapping[str, Any]) -> Self:
+        """The request that a checkpoint recorded, with the settings that are given anew."""
+        for name in ("precision", "seed"):
+            if given.get(name, earlier[name]) != earlier[name]:
+                raise HalfstepError(
+                    f"--{name} is {given[name]}, but the run was started with {earlier[name]}. "
+                    "Leave it out, or start a new run with the checkpoint as --weights."
+                )
+        if "epochs" in given or "iterations" in given:
+            earlier = {**earlier, "epochs": None, "iterations": None}
+        return cls(**{**earlier, **given})
+
+    def recipe(self, written: Recipe) -> Recipe:
+        """The model's recipe with the batch and the rate that were asked for."""
+        batch = self.batch or written.batch
+        subdivisions = self.subdivisions or written.subdivisions
+        if self.batch and not self.subdivisions:
+            # The fewest equal passes that are no larger than those the model was written for.
+            largest = written.batch // written.subdivisions if written.subdivisions > 1 else batch
+            subdivisions = next(
+                n for n in range(1, batch + 1) if batch % n == 0 and batch <= n * largest
+            )
+        if batch % subdivisions:
+            raise HalfstepError(
+                f"--subdivisions {subdivisions} does not divide the batch of {batch} images. "
+                "Change one of the two."
+            )
+        schedule = replace(written.schedule, rate=self.rate or written.schedule.rate)
+        return replace(written, batch=batch, subdivisions=subdivisions, schedule=schedule)
+
+    def length(self, recipe: Recipe, images: int) -> int:
+        """In iterations, for a training set of `images`."""
+        if self.epochs is not None:
+            return iterations_for(self.epochs, images, recipe.batch)
+        if not (length := self.iterations or recipe.iterations):
+            raise HalfstepError(
+                f"{self.model}: it does not say how long to train. Give --epochs or --iterations."
+            )
+        return length

@@ -1,0 +1,98 @@
+"""The learning rate of each update, and the same schedule for a run of another length."""
+
+import math
+import random
+from dataclasses import replace
+
+from halfstep.recipe import Recipe, Schedule
+
+SHORTEST_SCHEDULE = 100
+"""A shorter run is the beginning of one this long: its steps would say nothing, and a trial can
+then be continued as if it had never stopped."""
+
+
+def rate_at(schedule: Schedule, update: int, last: int, seed: int = 0) -> float:
+    """The rate of update number `update`, counted from 1, in a run that ends with `last`."""
+    if update < schedule.burn_in:
+        return schedule.rate * (update / schedule.burn_in) ** schedule.power
+    match schedule.policy:
+        case "constant":
+            return schedule.rate
+        case "steps":
+            rate = schedule.rate
+            for step, scale in zip(schedule.steps, schedule.scales, strict=False):
+                if step > update:
+                    break
+                rate *= scale
+            return rate
+        case "step":
+            return schedule.rate * schedule.scale ** (update // schedule.step)
+        case "exp":
+            return schedule.rate * schedule.gamma**update
+        case "sigmoid":
+            # 1 / (1 + exp(x)), in a form that does not overflow far past the step.
+            return (
+                schedule.rate * (1 - math.tanh(schedule.gamma * (update - schedule.step) / 2)) / 2
+            )
+        case "poly":
+            return schedule.rate * max(0.0, 1 - update / last) ** schedule.power
+        case "random":
+            return schedule.rate * random.Random(f"{seed} {update}").random() ** schedule.power
+        case "sgdr":
+            wave = (1 + math.cos(math.pi * _share_of_cycle(schedule, update, last))) / 2
+            return schedule.min_rate + (schedule.rate - schedule.min_rate) * wave
+
+
+def _share_of_cycle(schedule: Schedule, update: int, last: int) -> float:
+    """In (0, 1]: the update that ends a cycle still belongs to it."""
+    length = schedule.cycle or last
+    if schedule.cycle_growth <= 1:
+        return ((update - 1) % length + 1) / length
+    while update > length:
+        update -= length
+        length *= schedule.cycle_growth
+    return update / length
+
+
+def fitted(recipe: Recipe, iterations: int) -> Recipe:
+    """The recipe with its schedule stretched or squeezed to a run of `iterations` updates.
+
+    Steps and cycles keep their place as a share of the run. Burn-in exists to get past the large
+    gradients of fresh layers, which takes as long in a short run as in a long one, so it is only
+    cut where it would take more than a quarter of the run.
+    """
+    written = recipe.iterations
+    length = max(iterations, min(written or SHORTEST_SCHEDULE, SHORTEST_SCHEDULE))
+    if length == written:
+        return recipe
+    ratio = length / written if written else 1.0
+    old = recipe.schedule
+
+    def moved(update: int) -> int:
+        return max(1, round(update * ratio)) if update > 0 else update
+
+    burn_in = min(old.burn_in, max(length // 4, moved(old.burn_in) if written else 0))
+    new = replace(old, burn_in=burn_in)
+    match old.policy:
+        case "steps":
+            new = replace(new, steps=tuple(map(moved, old.steps)))
+        case "step":
+            new = replace(new, step=moved(old.step))
+        case "exp":
+            new = replace(new, gamma=old.gamma ** (1 / ratio))
+        case "sigmoid":
+            new = replace(new, step=moved(old.step), gamma=old.gamma / ratio)
+        case "sgdr" if old.cycle:
+            new = replace(new, cycle=moved(old.cycle))
+    return replace(recipe, iterations=length, schedule=new)
+
+
+def describe(schedule: Schedule) -> str:
+    """Such as `0.002 after 100 updates of burn-in, x0.1 at 800, x0.1 at 900`."""
+    text = f"{schedule.rate:g}"
+    if schedule.burn_in > 1:
+        text += f" after {schedule.burn_in} updates of burn-in"
+    if schedule.policy == "steps":
+        changes = zip(schedule.steps, schedule.scales, strict=False)
+        return text + "".join(f", x{scale:g} at {step}" for step, scale in changes)
+    return text if schedule.policy == "constant" else f"{text}, policy {schedule.policy}"

@@ -1,0 +1,123 @@
+"""From a request to a learner that is ready: a new one, or one taken up from a checkpoint."""
+
+from dataclasses import dataclass, replace
+
+import torch
+
+from halfstep.data.names import renumbered
+from halfstep.data.samples import DataSet
+from halfstep.data.sources import open_for_training
+from halfstep.errors import HalfstepError, warn
+from halfstep.formats.model import Definition
+from halfstep.graph.classes import class_count, with_classes
+from halfstep.network.loading import read_named
+from halfstep.network.network import Network
+from halfstep.training.checkpoint import Checkpoint, newest_intact
+from halfstep.training.fresh_heads import calm_fresh_heads
+from halfstep.training.learner import Learner
+from halfstep.training.loop import check_task
+from halfstep.training.request import Request
+from halfstep.training.run_folder import RunFolder
+from halfstep.training.schedule import fitted
+
+
+@dataclass(frozen=True)
+class Start:
+    request: Request
+    learner: Learner
+    training: DataSet
+    held_out: DataSet
+    last: int
+    """The iteration to stop after."""
+
+
+def checkpoint_in(folder: RunFolder, resume: bool) -> Checkpoint | None:
+    """What to continue from. None if a run can begin there without overwriting anything."""
+    contents = folder.contents()
+    if not contents:
+        return None
+    if not folder.checkpoints():
+        raise HalfstepError(
+            f"{folder.path}: it already holds {contents[0].name}, and no checkpoint to resume "
+            "from. Choose another --out."
+        )
+    if not resume:
+        raise HalfstepError(
+            f"{folder.path}: it already holds a run. Continue it with --resume, or choose "
+            "another --out."
+        )
+    return newest_intact(folder.checkpoints())
+
+
+def begin(request: Request, device: torch.device, graph: bool) -> Start:
+    """The schedule starts at its beginning, whatever the weights have been through."""
+    written, _ = read_named(request.model)
+    training, held_out = open_for_training(request.data, request.names)
+    check_task(written.graph, training)
+    written, weights = read_named(request.model, request.weights, classes=len(training.names))
+    if weights and request.names is None and sorted(written.names) == sorted(training.names):
+        # The weights already know these classes, perhaps in another order.
+        training, held_out = (
+            renumbered(part, written.names, request.data) for part in (training, held_out)
+        )
+    torch.manual_seed(request.seed)
+    network = Network(_definition(written, request, training), weights)
+    network.seen = 0
+    calm_fresh_heads(network)
+    last = request.length(network.definition.recipe, len(training))
+    return Start(request, _learner(network, request, last, device, graph), training, held_out, last)
+
+
+def take_up(checkpoint: Checkpoint, request: Request, device: torch.device, graph: bool) -> Start:
+    """The model's file is read again, so that a corrected schedule takes effect."""
+    saved = checkpoint.definition
+    written, _ = read_named(request.model)
+    training, held_out = open_for_training(request.data, saved.names)
+    check_task(saved.graph, training)
+    if class_count(written.graph) != len(saved.names):
+        written = replace(written, graph=with_classes(written.graph, len(saved.names)))
+    definition = _definition(written, request, training)
+    _check_same_run(definition, saved, request)
+    if len(training) != (before := checkpoint.state["images"]):
+        warn(f"{request.data}: it has {len(training)} training images now, and had {before}.")
+
+    last = request.length(definition.recipe, len(training))
+    if last < checkpoint.iteration:
+        raise HalfstepError(
+            f"the run is already at iteration {checkpoint.iteration}, past the {last} asked for. "
+            "--iterations and --epochs count from the start of the run: give a larger number."
+        )
+    network = Network(definition, checkpoint.weights)
+    network.fresh = frozenset(checkpoint.state["fresh"])
+    learner = _learner(network, request, last, device, graph)
+    learner.restore(checkpoint.iteration, checkpoint.state["learner"])
+    return Start(request, learner, training, held_out, last)
+
+
+def _definition(written: Definition, request: Request, training: DataSet) -> Definition:
+    return replace(written, names=training.names, recipe=request.recipe(written.recipe))
+
+
+def _learner(
+    network: Network, request: Request, last: int, device: torch.device, graph: bool
+) -> Learner:
+    recipe = fitted(network.definition.recipe, last)
+    return Learner(network, recipe, request.precision, device, seed=request.seed, graph=graph)
+
+
+def _check_same_run(now: Definition, saved: Definition, request: Request) -> None:
+    """The optimiser's state and the place in the data mean nothing under other essentials."""
+    essentials = {
+        "network": (now.graph, saved.graph),
+        "batch size": (now.recipe.batch, saved.recipe.batch),
+        "update rule": (now.recipe.update, saved.recipe.update),
+        "training of single layers": (now.recipe.layers, saved.recipe.layers),
+    }
+    for what, (new, old) in essentials.items():
+        if new != old:
+            raise HalfstepError(
+                f"{request.model}: the {what} is not the one that the run was started with. "
+                "Put it back, or start a new run with the checkpoint as --weights."
+            )
+    if (now.recipe, now.preprocessing) != (saved.recipe, saved.preprocessing):
+        warn(f"{request.model}: the training settings have changed. The new ones apply from here.")

@@ -1,0 +1,21 @@
+import pytest
+
+from halfstep.cli import demo
+from halfstep.data.images import read_image
+
+
+def test_a_short_demo_measures_both_precisions(cli, tmp_path, monkeypatch):
+    monkeypatch.setattr(demo, "_TRAINING_IMAGES", 16)
+    monkeypatch.setattr(demo, "_TEST_IMAGES", 4)
+    finished = cli("demo", "--out", tmp_path, "--iterations", 2, "--json")
+    runs = finished.json["runs"]
+    assert [(run["precision"], run["iterations"]) for run in runs] == [("fp32", 2), ("auto", 2)]
+    assert all(run["seconds"] > 0 and run["memory"] > 0 for run in runs)
+    assert read_image(finished.json["picture"]).std() > 0
+    assert "synthetic" in finished.err
+    assert "not an empty folder" in cli("demo", "--out", tmp_path).err
+
+
+@pytest.mark.slow
+def test_the_demo_finds_its_objects_in_both_precisions(cli, tmp_path):
+    assert all(run["map50"] > 0.9 for run in cli("demo", "--out", tmp_path, "--json").json["runs"])

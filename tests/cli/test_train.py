@@ -1,0 +1,314 @@
+import json
+import os
+import random
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+import torch
+from torch.nn import functional as F
+
+import halfstep
+from halfstep.formats import tensor_file
+from halfstep.training.checkpoint import read_checkpoint
+from halfstep.training.learner import Learner
+from halfstep.training.objective import Classification
+from halfstep.training.run_folder import RunFolder
+from halfstep.training.run_log import read_log
+from tests.training import tiny
+from tests.training.tiny import assert_identical
+
+
+@pytest.fixture(scope="module")
+def detector(tmp_path_factory):
+    return tiny.detector(tmp_path_factory.mktemp("detector"))
+
+
+@pytest.fixture(scope="module")
+def digits(tmp_path_factory):
+    return tiny.digits(tmp_path_factory.mktemp("digits"))
+
+
+@pytest.fixture(autouse=True)
+def in_a_scratch_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def train(cli, detector):
+    return lambda out, *words: cli("train", *detector, "--out", out, "--threads", 1, *words)
+
+
+def in_a_new_process(*words):
+    line = [sys.executable, "-m", "halfstep", "train", *map(str, words), "--threads", "1"]
+    return subprocess.Popen(line, stdout=subprocess.DEVNULL)
+
+
+def records(run, event):
+    return [record for record in read_log(Path(run, "log.jsonl")) if record["event"] == event]
+
+
+def assert_same_run(run, other):
+    assert_identical(*(halfstep.load(f"{r}/model.safetensors").state_dict() for r in (run, other)))
+    ours, theirs = (
+        [(step["iteration"], step["loss"], step["scale"]) for step in records(r, "step")]
+        for r in (run, other)
+    )
+    assert ours == theirs
+
+
+def after_step(monkeypatch, iteration, action):
+    learn = Learner.learn
+
+    def learn_then_act(self, batch):
+        lesson = learn(self, batch)
+        if self.iteration == iteration:
+            action(self)
+        return lesson
+
+    monkeypatch.setattr(Learner, "learn", learn_then_act)
+
+
+def test_a_run_leaves_a_model_that_scores_as_it_said(cli, train, detector):
+    finished = train("run", "--json")
+    result = finished.json
+    assert (result["run"], result["iterations"]) == ("run", 20)
+    assert (
+        result["metrics"]["classes"]
+        == cli("eval", result["weights"], detector[1], "--json").json["classes"]
+    )
+    assert "bytes per parameter" in finished.err
+
+    ours, darknets = (
+        halfstep.load(result["weights"]),
+        halfstep.load("run/model.cfg", "run/model.weights"),
+    )
+    assert ours.definition == darknets.definition
+    assert (ours.definition.names, ours.seen) == (("ring", "square", "triangle", "star"), 80)
+    assert_identical(ours.state_dict(), darknets.state_dict())
+    assert [step["iteration"] for step in records("run", "step")] == list(range(1, 21))
+    assert records("run", "plan")[-1]["plan"] == json.loads(Path("run/plan.json").read_text())
+
+
+def test_a_classifier_learns_and_is_stored_in_16_bits(cli, digits):
+    words = "--epochs", 10, "--lr", 0.1, "--save-precision", "fp16", "--json"
+    result = cli("train", "mlp", digits, *words).json
+    assert (result["run"], result["iterations"]) == (str(Path("runs/mlp")), 40)
+    assert result["metrics"]["top1"] > 0.95
+    _, tensors = tensor_file.read(result["weights"], "model", 1)
+    assert {tensor.dtype for tensor in tensors.values()} == {torch.float16}
+
+
+def test_default_folders_count_up_and_the_latest_resumes(cli, digits):
+    line = "train", "mlp", digits, "--json", "--iterations"
+    assert [Path(cli(*line, 1).json["run"]).name for _ in range(2)] == ["mlp", "mlp-2"]
+    assert Path(cli(*line, 2, "--resume").json["run"]).name == "mlp-2"
+
+
+@pytest.mark.parametrize("epochs", [10, pytest.param(240, marks=pytest.mark.slow)])
+def test_logged_loss_and_accuracy_in_fp16_equal_a_float64_recount(cli, digits, monkeypatch, epochs):
+    seen, score = [], Classification.__call__
+
+    def watched(self, values, targets, size, images):
+        seen.append((images, (values[0].detach().flatten(1).double(), targets.argmax(1))))
+        return score(self, values, targets, size, images)
+
+    monkeypatch.setattr(Classification, "__call__", watched)
+    logged = cli("train", "mlp", digits, "--epochs", epochs, "-p", "fp16", "--json").json[
+        "training"
+    ]
+    logits, labels = map(torch.cat, zip(*dict(seen).values(), strict=True))
+    assert logged["images"] == len(labels) == 256 * epochs
+    assert logged["accuracy"] == int((logits.argmax(1) == labels).sum()) / len(labels)
+    assert logged["loss"] == pytest.approx(F.cross_entropy(logits, labels).item(), rel=1e-6)
+
+
+@pytest.mark.parametrize("precision", ["fp32", "auto", "int16", "pure-fp16", "pure-bf16"])
+def test_20_steps_equal_10_and_10_more(train, precision):
+    train("whole", "-p", precision)
+    train("parts", "-p", precision, "--iterations", 10)
+    torch.manual_seed(123)
+    assert train("parts", "--resume", "--iterations", 20).code == 0
+    assert_same_run("parts", "whole")
+
+
+def test_20_steps_equal_10_a_new_process_and_10_more(train, detector):
+    train("whole")
+    train("parts", "--iterations", 10)
+    assert in_a_new_process(*detector, "--out", "parts", "--resume", "--iterations", 20).wait() == 0
+    assert_same_run("parts", "whole")
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_saves_the_run_where_it_stands(train, monkeypatch, number):
+    train("whole")
+    handler = signal.getsignal(number)
+    after_step(monkeypatch, 7, lambda _: os.kill(os.getpid(), number))
+    stopped = train("parts")
+    assert (stopped.code, stopped.out) == (128 + number, "")
+    assert "--resume" in stopped.err
+    assert RunFolder(Path("parts")).checkpoints()[0].stem == "00000007"
+    assert signal.getsignal(number) is handler
+    train("parts", "--resume")
+    assert_same_run("parts", "whole")
+
+
+@pytest.mark.parametrize("kills", [2, pytest.param(25, marks=pytest.mark.slow)])
+def test_a_run_killed_at_random_moments_always_resumes(train, detector, kills):
+    length = "--iterations", 20 * kills
+    train("whole", *length)
+    log, moments = Path("killed/log.jsonl"), random.Random(0)
+    for kill in range(kills):
+        # The first dies while it sets up, and the others among steps and checkpoints.
+        sign = log if log.exists() else Path("killed/.lock")
+        before = sign.stat().st_mtime_ns if sign.exists() else None
+        words = "--out", "killed", "--resume", "--checkpoint-every", 1, *length
+        with in_a_new_process(*detector, *words) as process:
+            sign = log if kill else sign
+            while process.poll() is None and (
+                not sign.exists() or sign.stat().st_mtime_ns == before
+            ):
+                time.sleep(0.002)
+            time.sleep(moments.uniform(0, 0.25 if kill else 0.01))
+            process.kill()
+        assert process.returncode in (0, -signal.SIGKILL)
+    assert train("killed", "--resume", *length).code == 0
+    assert_same_run("killed", "whole")
+    assert not list(Path("killed").rglob("*.part.*"))
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [lambda raw: raw[:-9], lambda raw: b"", lambda raw: raw[:-9] + bytes([raw[-9] ^ 1]) + raw[-8:]],
+    ids=["cut", "empty", "one bit"],
+)
+def test_a_damaged_checkpoint_gives_way_to_the_one_before(train, damage):
+    train("whole", "--iterations", 6)
+    train("parts", "--iterations", 4, "--checkpoint-every", 1)
+    newest, _ = RunFolder(Path("parts")).checkpoints()
+    newest.write_bytes(damage(newest.read_bytes()))
+    resumed = train("parts", "--resume", "--iterations", 6)
+    assert str(newest) in resumed.err
+    assert "resumed after iteration 3" in resumed.err
+    assert_same_run("parts", "whole")
+
+
+def test_a_newer_checkpoint_is_refused_and_not_passed_over(train):
+    train("run", "--iterations", 1)
+    tensor_file.write("run/checkpoints/00000002.safetensors", "checkpoint", 2, {}, {})
+    refused = train("run", "--resume")
+    assert refused.code == 2
+    assert "Upgrade" in refused.err
+
+
+def test_a_version_1_checkpoint_still_resumes(cli):
+    fixture = Path(__file__).parents[1] / "fixtures" / "checkpoint-v1.safetensors"
+    Path("run/checkpoints").mkdir(parents=True)
+    Path("run/checkpoints/00000002.safetensors").write_bytes(fixture.read_bytes())
+    assert read_checkpoint(fixture).iteration == 2
+    line = "train", fixture, tiny.digits(Path("digits")), "--out", "run", "--resume", "--json"
+    assert cli(*line, "--iterations", 3).json["training"]["images"] == 3 * 4
+
+
+def test_validation_changes_nothing(train):
+    train("quiet", "-p", "fp16", "--iterations", 6, "--eval-every", 0)
+    train("scored", "-p", "fp16", "--iterations", 6, "--eval-every", 2)
+    assert [record["iteration"] for record in records("scored", "evaluation")] == [2, 4, 6]
+    assert_same_run("scored", "quiet")
+
+
+def test_divergence_stops_at_the_last_good_checkpoint_and_clears_precision(train):
+    stopped = train("run", "-p", "fp16", "--lr", 1e12)
+    assert stopped.code == 2
+    assert "recision is not the cause" in stopped.err
+    assert str(Path("run/checkpoints/00000000.safetensors")) in stopped.err
+    assert not Path("run/model.safetensors").exists()
+    assert train("run", "--resume", "--lr", 0.001, "--iterations", 5).code == 0
+
+
+def test_a_repaired_plan_is_kept_with_the_run(train, detector):
+    network = halfstep.load(detector[0])
+    network.get_submodule("1").conv.weight.data *= 1e5
+    network.save("loud.weights")
+    assert train("run", "-w", "loud.weights", "-p", "fp16", "--iterations", 2).code == 0
+    repairs, plan = records("run", "repair"), Path("run/plan.json").read_text()
+    assert "overflow" in plan
+    assert train("run", "--resume", "--iterations", 3).code == 0
+    assert Path("run/plan.json").read_text() == plan
+    assert records("run", "repair") == repairs != []
+
+
+def test_fine_tuning_for_other_classes_starts_a_new_schedule(cli, detector):
+    Path("other.cfg").write_text(
+        tiny.DETECTOR.replace("filters=9", "filters=7").replace("classes=4", "classes=2")
+    )
+    network = halfstep.load("other.cfg")
+    network.seen = 10**6
+    network.save("other.weights")
+    finished = cli(
+        "train", "other.cfg", detector[1], "-w", "other.weights", "--out", "run", "--iterations", 1
+    )
+    assert "start fresh: 4" in finished.err
+    assert records("run", "step")[0]["rate"] == pytest.approx(0.002 / 4**4)
+    tuned = halfstep.load("run/model.cfg", "run/model.weights")
+    key = "1.conv.weight"
+    torch.testing.assert_close(
+        tuned.state_dict()[key], network.state_dict()[key], atol=0.01, rtol=0
+    )
+    assert len(tuned.definition.names) == 4
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ((), "already holds a run"),
+        (("--resume", "-p", "fp32"), "started with auto"),
+        (("--resume", "--seed", 1), "started with 0"),
+        (("--resume", "--batch", 8), "batch size"),
+        (("--resume", "--iterations", 1), "already at iteration 2"),
+    ],
+)
+def test_an_existing_run_is_never_spoiled(train, words, message):
+    def files():
+        return {path: path.read_bytes() for path in Path("run").rglob("[!.]*.*")}
+
+    train("run", "--iterations", 2)
+    before, refused = files(), train("run", *words)
+    assert (refused.code, refused.out) == (2, "")
+    assert message in refused.err
+    assert files() == before
+
+
+def test_a_users_own_file_is_not_overwritten(train):
+    Path("model.cfg").write_text("mine")
+    assert "already holds model.cfg" in train(".", "--resume").err
+
+
+def test_a_folder_in_use_is_refused(train):
+    with RunFolder(Path("run")).locked():
+        assert "another process" in train("run", "--resume").err
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ((), "Give --epochs or --iterations"),
+        (("--epochs", 1, "--iterations", 1), "one of them"),
+        (("--epochs", 1, "--subdivisions", 5), "does not divide"),
+        (("--epochs", 1, "-p", "half"), "half"),
+        (("--epochs", 1, "--lr", "nan"), "--lr"),
+        (("--epochs", 1, "--device", "tpu"), "tpu"),
+    ],
+)
+def test_a_mistake_gets_one_message_and_leaves_no_folder(cli, digits, words, message):
+    refused = cli("train", "mlp", digits, "--out", "run", *words)
+    assert (refused.code, refused.out, refused.err.count("\n")) == (2, "", 1)
+    assert message in refused.err
+    assert not Path("run").exists()
+
+
+def test_a_classifier_is_refused_boxes(cli, detector):
+    assert "is a classifier" in cli("train", "cnn", detector[1], "--epochs", 1).err
