@@ -22,7 +22,7 @@ from halfstep.precision.runtime import unwrap
 
 def compile(
     net: nn.Module,
-    precision: StrPath | Policy = "auto",
+    precision: StrPath | Policy | None = None,
     *,
     threads: int | None = None,
     device: str | torch.device | None = None,
@@ -30,8 +30,8 @@ def compile(
     """An engine for `net` as it is now, in eval mode. `net` itself is not changed.
 
     `net` comes from `halfstep.load`, or is any module that takes one tensor. `precision` is a
-    preset, a policy or a policy file. `threads` applies during the engine's calls only. `device`
-    defaults to where the weights are.
+    preset, a policy or a policy file, and defaults to a prototxt's own settings, else `auto`.
+    `threads` applies during the engine's calls only. `device` defaults to where the weights are.
     """
     if not isinstance(net, nn.Module):
         raise HalfstepError(
@@ -40,7 +40,9 @@ def compile(
     if threads is not None and (type(threads) is not int or threads < 1):
         raise HalfstepError(f"threads is {threads!r}. Give a whole number from 1 up, or None.")
     net = unwrap(net)
-    policy, target = as_policy(precision), _device(net, device)
+    definition = net.definition if type(net) is Network else None
+    policy = definition.precision(precision) if definition else as_policy(precision or "auto")
+    target = _device(net, device)
     for rule in unmatched_rules(find_layers(net), policy):
         warn(f"the rule for {rule} matches no layer.")
     with torch.inference_mode(False):
@@ -58,7 +60,6 @@ def compile(
             plan = with_packed_weights(plan, layers, capabilities)
         return Selection(reference, plan, capabilities, builders, survey)
 
-    definition = net.definition if type(net) is Network else None
     without_shapes = make_plan(find_layers(reference), policy, capabilities, training=False)
     engine = Engine(reference, definition, without_shapes, select, target, threads)
     if capabilities.card is not None:

@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_leaves
 
 from halfstep.engine.backend import Visit
 from halfstep.engine.cuda.capture import current, upload
-from halfstep.engine.probes import run_or_refuse
+from halfstep.engine.probes import INPUT_ERRORS, run_or_refuse
 from halfstep.engine.selection import Selection
 from halfstep.errors import HalfstepError, warn
 from halfstep.formats.model import Definition
@@ -66,7 +66,7 @@ class Engine:
             selection = self._selected(x)
             try:
                 outputs = selection.backend(x)
-            except RuntimeError:
+            except INPUT_ERRORS:
                 if self.definition is None:  # Only running it tells whether the input is at fault.
                     run_or_refuse(self._reference, x)
                 raise

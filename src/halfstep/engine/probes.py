@@ -11,6 +11,8 @@ from torch import Tensor, nn
 from halfstep.errors import HalfstepError
 from halfstep.graph.graph import Graph, Shape, ShapeError
 
+INPUT_ERRORS = (RuntimeError, ValueError, IndexError)
+"""What PyTorch's layers raise for an input of the wrong type or shape."""
 _SIDES = (64, 96, 128, 192)
 
 
@@ -69,7 +71,7 @@ def run_or_refuse(model: nn.Module, x: Tensor) -> None:
         model(x.clone())
     except torch.OutOfMemoryError:
         raise
-    except (RuntimeError, ValueError, IndexError) as error:
+    except INPUT_ERRORS as error:
         raise HalfstepError(
             f"the model cannot take an input of {'x'.join(map(str, x.shape))} in {x.dtype} "
             f"({error}). Check its type and shape: the batch comes first, then the channels."

@@ -48,7 +48,9 @@ def fold_batchnorm(graph: Graph, tensors: Mapping[str, Tensor]) -> tuple[Graph, 
             hosts[node.name] = host
         nodes[node.name] = replace(node, op=op, shares=None)
     return replace(graph, nodes=tuple(nodes.values())), {
-        f"{name}.{key}": tensor.float() for name in nodes for key, tensor in owned.get(name, {}).items()
+        f"{name}.{key}": tensor.float()
+        for name in nodes
+        for key, tensor in owned.get(name, {}).items()
     }
 
 

@@ -39,10 +39,10 @@ class Timing:
 
 def time_once(work: Work, device: torch.device | None = None) -> float:
     """Seconds from the call until `device` has finished what it was given."""
-    _wait(device)
+    wait_for(device)
     start = time.perf_counter()
     work()
-    _wait(device)
+    wait_for(device)
     return time.perf_counter() - start
 
 
@@ -77,6 +77,6 @@ def interleave(
     return {name: Timing(tuple(values)) for name, values in samples.items()}
 
 
-def _wait(device: torch.device | None) -> None:
+def wait_for(device: torch.device | None) -> None:
     if device is not None and device.type == "cuda":
         torch.cuda.synchronize(device)

@@ -2,8 +2,8 @@
 
 import gc
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import Protocol, TypeVar
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from typing import Any, Protocol, TypeVar
 from weakref import WeakSet
 
 import torch
@@ -38,10 +38,22 @@ class GraphRecorder:
             return work()
 
     def record(self, work: Callable[[], Result]) -> tuple[Replay, Result]:
-        graph = torch.cuda.CUDAGraph()
         # A pool dies with its last graph, and capturing into a dead one trips an assertion.
         sibling = next(iter(self._graphs), None)
-        pool = None if sibling is None else sibling.pool()
+        try:
+            graph, result = self._capture(work, None if sibling is None else sibling.pool())
+        except RuntimeError:
+            # A failed capture can leave the random generator in capture mode. A whole one ends it.
+            with suppress(RuntimeError):
+                self._capture(lambda: torch.zeros(1, device=self._device), None)
+            raise
+        self._graphs.add(graph)
+        return graph.replay, result
+
+    def _capture(
+        self, work: Callable[[], Result], pool: Any
+    ) -> tuple[torch.cuda.CUDAGraph, Result]:
+        graph = torch.cuda.CUDAGraph()
         # "thread_local" lets a data loader pin memory meanwhile. The outer stream context is for
         # a failed capture, after which `torch.cuda.graph` does not restore the stream.
         with (
@@ -51,8 +63,7 @@ class GraphRecorder:
             torch.cuda.graph(graph, pool, self._stream, capture_error_mode="thread_local"),
         ):
             result = work()
-        self._graphs.add(graph)
-        return graph.replay, result
+        return graph, result
 
     @contextmanager
     def _on_side_stream(self) -> Iterator[None]:

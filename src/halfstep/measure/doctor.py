@@ -1,0 +1,158 @@
+"""What this machine speeds up, measured on two small networks, and why."""
+
+import platform
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from halfstep.formats.model import Definition
+from halfstep.graph import ops
+from halfstep.graph.graph import Graph, Node, Op
+from halfstep.kernels import cpu, triton
+from halfstep.measure.precisions import Progress, Row, Task, compare, usual_precisions
+from halfstep.measure.weights import plausible_weights
+from halfstep.network.network import Network
+from halfstep.precision.cards import automatic, card_of
+
+_CHANNELS, _SIDE = 128, 26
+_SECONDS = 0.08
+_NOTICEABLE = 1.1
+
+
+@dataclass(frozen=True)
+class Finding:
+    """About one device."""
+
+    device: str
+    name: str
+    rows: dict[str, list[Row]]
+    """By workload."""
+    facts: tuple[str, ...]
+
+    @property
+    def gains(self) -> dict[str, float]:
+        """The workloads that `auto` speeds up by more than chance would."""
+        return {
+            workload: row.speedup
+            for workload, rows in self.rows.items()
+            for row in rows
+            if row.precision == "auto" and set(row.kernels) != set(rows[0].kernels)
+            if row.speedup and row.speedup >= _NOTICEABLE
+        }
+
+    @property
+    def verdict(self) -> str:
+        if self.gains:
+            listed = ", ".join(f"{name} {gain:.1f}x" for name, gain in self.gains.items())
+            return f"auto is faster than fp32 here: {listed}."
+        rows = [(each[0], row) for each in self.rows.values() for row in each]
+        if all(row.kernels == fp32.kernels for fp32, row in rows if row.precision == "auto"):
+            return (
+                "Nothing is faster than fp32 here, so auto runs in FP32. fp16 and bf16 still "
+                "reproduce a GPU's rounding and overflow, and make model files half the size."
+            )
+        return (
+            "The 16-bit kernels ran, but measured no faster than fp32. If the machine was busy, "
+            "try again when it is idle; otherwise let `halfstep bench` decide for your own model."
+        )
+
+    def as_json(self) -> dict[str, Any]:
+        rows = {name: [row.as_json() for row in rows] for name, rows in self.rows.items()}
+        about = {"device": self.device, "name": self.name, "facts": self.facts}
+        return about | {"workloads": rows, "verdict": self.verdict}
+
+
+def devices() -> list[torch.device]:
+    gpus = range(torch.cuda.device_count() if torch.cuda.is_available() else 0)
+    return [torch.device("cpu"), *(torch.device("cuda", index) for index in gpus)]
+
+
+def why_no_gpu() -> str | None:
+    if torch.cuda.is_available():
+        return None
+    if torch.version.cuda is None:
+        return (
+            f"PyTorch {torch.__version__} was built without CUDA. For a GPU, install a CUDA build."
+        )
+    return (
+        f"PyTorch was built for CUDA {torch.version.cuda}, but sees no GPU. Check that "
+        "`nvidia-smi` lists one, and that CUDA_VISIBLE_DEVICES does not hide it."
+    )
+
+
+def examine(device: torch.device, progress: Progress = lambda *_: None) -> Finding:
+    on_gpu = device.type == "cuda"
+    dense = _network(_conv(3), _conv(3), _conv(3))
+    mobile = _network(_conv(1), _conv(3, groups=_CHANNELS), _conv(1))
+    # A GPU needs far more work than a CPU before arithmetic, not launching, takes the time.
+    batch = 128 if on_gpu else 2
+    workloads = {
+        "3x3 inference": (dense, False),
+        "depthwise inference": (mobile, False),
+        "3x3 training": (dense, True),
+    }
+    rows = {}
+    for done, (name, (net, train)) in enumerate(workloads.items()):
+        progress(done / len(workloads), name)
+        task = Task(device=device, batch=batch, train=train, seconds=_SECONDS)
+        rows[name] = compare(net, _worth_timing(device), task)
+    if on_gpu:
+        return Finding(str(device), card_of(device).name, rows, tuple(_gpu_facts(device)))
+    return Finding(str(device), _processor(), rows, tuple(_cpu_facts()))
+
+
+def _worth_timing(device: torch.device) -> list[str]:
+    return [name for name in usual_precisions(device) if name != "int16" or cpu.status().isa]
+
+
+def _conv(size: int, groups: int = 1) -> ops.Conv:
+    return ops.Conv(
+        _CHANNELS,
+        (size, size),
+        padding=(size // 2, size // 2),
+        groups=groups,
+        bias=False,
+        norm=ops.BatchNorm(),
+        activation=ops.Activation("leaky", 0.1),
+    )
+
+
+def _network(*body: Op) -> Network:
+    layers = [*body, ops.GlobalPool(), ops.Softmax()]
+    names = ["input", *map(str, range(len(layers)))]
+    nodes = tuple(Node(names[at + 1], op, (names[at],)) for at, op in enumerate(layers))
+    graph = Graph({"input": (_CHANNELS, _SIDE, _SIDE)}, nodes, (names[-1],))
+    return Network(Definition(graph), plausible_weights(graph)).eval()
+
+
+def _processor() -> str:
+    with suppress(OSError):
+        for line in Path("/proc/cpuinfo").read_text().splitlines():
+            if line.startswith("model name"):
+                return line.partition(":")[2].strip()
+    return platform.processor() or platform.machine()
+
+
+def _cpu_facts() -> Iterator[str]:
+    status, threads = cpu.status(), torch.get_num_threads()
+    yield (
+        f"PyTorch uses {torch.backends.cpu.get_cpu_capability()} on {threads} "
+        f"thread{'s' * (threads > 1)}."
+    )
+    if status.isa:
+        yield f"The int16 kernels use {status.isa.upper()}."
+    else:
+        yield f"The int16 kernels cannot run: {status.reason.rstrip('.')}."
+
+
+def _gpu_facts(device: torch.device) -> Iterator[str]:
+    card = card_of(device)
+    yield f"{automatic(card)[1]}."
+    if not card.triton:
+        yield "Triton does not support it, so bias and activation take passes of their own."
+    elif not triton.installed():
+        yield "Triton is not installed, so bias and activation take passes of their own."

@@ -1,0 +1,127 @@
+"""One model in several precisions, timed in turns and compared with FP32."""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from halfstep.engine.check import relative_error
+from halfstep.engine.compiler import compile
+from halfstep.errors import HalfstepError
+from halfstep.graph.graph import Shape
+from halfstep.measure.layers import inference_by_layer, training_by_layer
+from halfstep.measure.timing import Timing, Work, interleave
+from halfstep.measure.workloads import random_batch, random_images, steady_recipe
+from halfstep.network.network import Network
+from halfstep.precision.plan import Plan
+from halfstep.training.learner import Learner
+
+Progress = Callable[[float, str], object]
+"""Takes the share done, and what is being done."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Task:
+    device: torch.device
+    batch: int = 1
+    train: bool = False
+    graph: bool = False
+    seconds: float = 1.0
+    """Of timing, for each precision."""
+    by_layer: bool = False
+
+
+@dataclass(frozen=True)
+class Row:
+    precision: str
+    timing: Timing
+    speedup: float | None
+    """Over FP32. None if emulated: that time says nothing about the precision."""
+    error: float
+    """Against FP32 by relative norm: of the outputs, or in training of the first loss."""
+    kernels: dict[str, int]
+    """How many convolutions and linear layers each kernel runs."""
+    layers: dict[str, float] | None = None
+    """Seconds by layer."""
+
+    @property
+    def emulated(self) -> bool:
+        return self.speedup is None
+
+    def as_json(self) -> dict[str, Any]:
+        found = {"precision": self.precision, **self.timing.as_json(), "speedup": self.speedup}
+        found |= {"emulated": self.emulated, "error": self.error, "kernels": self.kernels}
+        if self.layers is not None:
+            found["layers_ms"] = {name: seconds * 1e3 for name, seconds in self.layers.items()}
+        return found
+
+
+@dataclass(frozen=True)
+class _Contender:
+    work: Work
+    first: Sequence[Tensor]
+    plan: Callable[[], Plan]
+    by_layer: Callable[[], dict[str, float]]
+
+
+def usual_precisions(device: torch.device) -> tuple[str, ...]:
+    special = "tf32" if device.type == "cuda" else "int16"
+    return ("fp32", special, "fp16", "bf16", "auto")
+
+
+def compare(
+    net: Network, precisions: Sequence[str], task: Task, progress: Progress = lambda *_: None
+) -> list[Row]:
+    """A row for FP32, and one for each other precision."""
+    if len(net.graph.inputs) != 1:
+        raise HalfstepError(
+            f"the model has {len(net.graph.inputs)} inputs, and only images can be made up for "
+            "it. Time it from Python, with inputs of your own."
+        )
+    (shape,) = net.graph.inputs.values()
+    names = list(dict.fromkeys(["fp32", *precisions]))
+    contenders = {}
+    for done, name in enumerate(names):
+        progress(done / len(names) / 2, f"preparing {name}")
+        contenders[name] = (_training if task.train else _inference)(net, name, shape, task)
+    timings = interleave(
+        {name: each.work for name, each in contenders.items()},
+        seconds=task.seconds * len(names),
+        warm_up=1,
+        device=task.device,
+        progress=lambda share: progress(0.5 + share / 2, "timing"),
+    )
+    rows = []
+    for name, each in contenders.items():
+        layers = each.plan().layers
+        emulated = any(layer.emulated for layer in layers)
+        speedup = None if emulated else timings["fp32"].median / timings[name].median
+        error = max(map(relative_error, each.first, contenders["fp32"].first))
+        kernels = Counter(layer.kernel for layer in layers if layer.kernel)
+        row = Row(name, timings[name], speedup, error, dict(kernels.most_common()))
+        rows.append(replace(row, layers=each.by_layer()) if task.by_layer else row)
+    return rows
+
+
+def _inference(net: Network, precision: str, shape: Shape, task: Task) -> _Contender:
+    engine = compile(net, precision, device=task.device)
+    x = random_images(shape, task.batch, task.device)
+    return _Contender(
+        lambda: engine(x), engine(x), lambda: engine.plan, lambda: inference_by_layer(engine, x)
+    )
+
+
+def _training(net: Network, precision: str, shape: Shape, task: Task) -> _Contender:
+    recipe = steady_recipe(net.definition.recipe, task.batch, subdivisions=1)
+    twin = Network(net.definition, net.weights())
+    learner = Learner(twin, recipe, precision, task.device, graph=task.graph)
+    batch = random_batch(net.graph, shape, task.batch, task.device)
+    return _Contender(
+        lambda: learner.learn(batch),
+        [torch.tensor(learner.learn(batch).result.loss)],
+        lambda: learner.stepper.plan,
+        lambda: training_by_layer(learner, batch),
+    )

@@ -1,0 +1,132 @@
+"""What a whole training step asks of a GPU. On the CPU, an H100's plan is traced."""
+
+import warnings
+from collections import Counter
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+import halfstep
+from benchmarks.architectures import network
+from halfstep.measure.workloads import random_batch, steady_recipe
+from halfstep.precision import runtime
+from halfstep.precision.capabilities import Capabilities
+from halfstep.training.learner import Learner
+from halfstep.training.objective import objective_of
+from tests.cuda.cards import H100
+from tests.cuda.tape import reads_values
+
+MODELS = ["yolov3", "yolo-voc.2.0", "cnn"]
+
+
+def model(name):
+    return halfstep.load(name) if name == "cnn" else network(name, size=64, narrow=8)
+
+
+def settled(name, device, graph=False):
+    """A learner whose loss scale has found its level, and its batch as a loader hands it over."""
+    net = model(name)
+    batch = random_batch(net.graph, net.graph.inputs["input"], 4, torch.device("cpu"))
+    if device == "cuda":
+        batch = type(batch)(batch.images.pin_memory(), batch.targets.pin_memory(), batch.sources)
+    recipe = steady_recipe(net.definition.recipe, 4, 2)
+    learner = Learner(net, recipe, "fp16", torch.device(device), graph=graph)
+    for _ in range(2):
+        learner.learn(batch)
+    return learner, batch
+
+
+class Trace(TorchDispatchMode):
+    """Takes whatever derives from the weights for a device tensor, and counts reads of those."""
+
+    def __init__(self, net):
+        super().__init__()
+        self.on_device = {each.untyped_storage().data_ptr(): each for each in net.parameters()}
+        self.waits, self.calls = [], []
+
+    def is_on_device(self, *values):
+        tensors = [each for each in tree_leaves(values) if isinstance(each, torch.Tensor)]
+        return any(each.untyped_storage().data_ptr() in self.on_device for each in tensors)
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        result = operator(*args, **(kwargs or {}))
+        self.calls.append((operator.overloadpacket.__name__, args))
+        if self.is_on_device(args, kwargs):
+            if reads_values(operator, args):
+                self.waits.append(str(operator))
+            for each in tree_leaves(result):
+                if isinstance(each, torch.Tensor) and each.numel():
+                    self.on_device[each.untyped_storage().data_ptr()] = each
+        return result
+
+
+def traced_step(name, monkeypatch):
+    monkeypatch.setattr(runtime, "capabilities_of", lambda _: Capabilities(H100))
+    learner, batch = settled(name, "cpu")
+    trace = Trace(learner.network)
+
+    def watch(method):
+        original = getattr(torch.Tensor, method)
+
+        def counted(tensor, *args, **options):
+            if trace.is_on_device(tensor):
+                trace.waits.append(method)
+            return original(tensor, *args, **options)
+
+        monkeypatch.setattr(torch.Tensor, method, counted)
+
+    # These reach no operator on a CPU.
+    for method in ("tolist", "numpy", "cpu"):
+        watch(method)
+    with trace:
+        result = learner.learn(batch).result
+    assert (result.applied, len(result.repairs)) == (True, 0)
+    return trace
+
+
+@pytest.mark.parametrize("name", MODELS[:2])
+def test_a_step_is_16_bit_between_layers_with_one_wait_and_a_fused_update(name, monkeypatch):
+    trace = traced_step(name, monkeypatch)
+    assert len(trace.waits) == 1, trace.waits
+    counts = Counter(operator for operator, _ in trace.calls)
+    assert counts["_fused_sgd_"] == 2  # With decay, and without.
+    assert counts["convolution"] == counts["convolution_backward"] > 0
+    assert counts["native_batch_norm"] == counts["native_batch_norm_backward"] > 0
+    for operator, args in trace.calls:
+        if operator in ("convolution", "convolution_backward", "native_batch_norm", "leaky_relu"):
+            assert args[0].dtype == torch.float16, operator
+        if operator in ("convolution", "native_batch_norm"):
+            assert args[0].is_contiguous(memory_format=torch.channels_last), operator
+        if operator == "native_batch_norm":
+            assert {each.dtype for each in args[1:5]} == {torch.float32}
+
+
+@pytest.mark.parametrize("name", MODELS[:2])
+def test_the_loss_mixes_no_devices_and_reads_nothing_back(name):
+    # A meta tensor has no values to read, and refuses to meet a CPU tensor.
+    net = model(name)
+    objective, shapes = objective_of(net.graph), net.graph.shapes()
+    raws = [torch.empty(4, *shapes[n], device="meta", requires_grad=True) for n in objective.nodes]
+    targets = random_batch(net.graph, (3, 64, 64), 4, torch.device("cpu")).targets
+    objective(raws, targets, (64, 64), 4).loss.backward()
+    assert [raw.grad.shape for raw in raws] == [raw.shape for raw in raws]
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("graph", [False, True])
+@pytest.mark.parametrize("name", MODELS)
+def test_a_step_waits_for_the_gpu_once(name, graph):
+    learner, batch = settled(name, "cuda", graph)
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        torch.cuda.set_sync_debug_mode("warn")
+        try:
+            result = learner.learn(batch).result
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+    assert (result.applied, len(result.repairs)) == (True, 0)
+    waits = [
+        f"{w.filename}:{w.lineno}" for w in caught if "called a synchronizing" in str(w.message)
+    ]
+    assert len(waits) == 1, waits
