@@ -4,6 +4,7 @@ Products run as the layer's settings say. Operations that need range run in FP32
 their inputs, and where PyTorch would refuse two formats at once they get one.
 """
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -38,6 +39,7 @@ _IN_FP32 = _functions(
     inv inverse pinv det slogdet logdet solve cholesky qr svd svdvals eig eigh eigvalsh lstsq
     cross_entropy binary_cross_entropy binary_cross_entropy_with_logits kl_div"""
 ) | _functions(" ".join(name for name in dir(F) if name.endswith("_loss")))
+_FILLS = _functions("masked_fill masked_fill_")
 # These take two formats as they are: they promote, or read only the other tensor's shape or type.
 _ANY_FORMATS = _functions(
     """add sub mul div __add__ __radd__ __sub__ __rsub__ __mul__ __rmul__ __truediv__ cat stack
@@ -64,6 +66,8 @@ class Functional(TorchFunctionMode):
             return _call(func, WIDE, args, kwargs)
         if func is Tensor.view and _needs_copy_to_view(*args):
             return args[0].reshape(*args[1:], *kwargs.values())
+        if func in _FILLS and len(args) == 3 and args[0].dtype == torch.float16:
+            return func(*args[:2], _saturated(args[2]))
         if len(args) + len(kwargs) < 2 or func in _ANY_FORMATS:
             return func(*args, **kwargs)
         formats = [each.dtype for each in _tensors((*args, *kwargs.values()))]
@@ -87,6 +91,14 @@ def _needs_copy_to_view(x: Tensor, *shape: Any) -> bool:
     """Code that was written for contiguous maps may now be handed channels-last ones."""
     retypes = len(shape) == 1 and isinstance(shape[0], torch.dtype)
     return not retypes and not x.is_contiguous()
+
+
+def _saturated(value: Any) -> Any:
+    """Attention masks are filled with -1e9, which PyTorch refuses to write into FP16."""
+    largest = torch.finfo(torch.float16).max
+    if isinstance(value, Tensor) or not largest < abs(value) < math.inf:
+        return value
+    return largest if value > 0 else -largest
 
 
 def _in_one_format(func: Any, args: Any, kwargs: Any) -> Any:

@@ -184,13 +184,16 @@ class _Product(torch.autograd.Function):
         geometry: Geometry | None,
     ) -> Tensor:
         x = x if narrowed is None else narrowed
-        ctx.save_for_backward(x, weight)
+        # After a fused batch norm, x can be remade from tensors that are saved anyway.
+        kept, ctx.remake = ((x,), None) if torch.compiler.is_compiling() else cpu.keep(x)
+        ctx.save_for_backward(weight, *kept)
         ctx.numerics, ctx.window, ctx.geometry = numerics, window, geometry
         return _forward(x, weight, bias, numerics, window, geometry)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        x, weight = ctx.saved_tensors
+        weight, *kept = ctx.saved_tensors
+        x = kept[0] if ctx.remake is None else ctx.remake(*kept)
         kernel, gradients = ctx.numerics.backward, ctx.numerics.storage.gradients
         wanted = [ctx.needs_input_grad[0], ctx.needs_input_grad[2], ctx.needs_input_grad[3]]
         grad = grad.to(gradients)

@@ -68,6 +68,12 @@ def install(
     return runtime
 
 
+def uninstall(model: nn.Module) -> None:
+    for module in model.modules():
+        _restore(module)
+        module.__dict__.pop(_RUNTIME, None)
+
+
 def runtime_of(model: nn.Module) -> "Runtime | None":
     return unwrap(model).__dict__.get(_RUNTIME)
 

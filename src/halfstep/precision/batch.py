@@ -1,0 +1,171 @@
+"""One batch's forward and backward passes, which can be run again from the same start."""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from halfstep.errors import HalfstepError
+from halfstep.precision.probe import Origin, Probe
+from halfstep.precision.ranks import Ranks
+from halfstep.precision.rollback import Rollback
+from halfstep.precision.runtime import Runtime
+from halfstep.precision.storage import HALVES, WIDE
+from halfstep.precision.tf32 import tf32
+
+Closure = Callable[[], Tensor]
+
+
+class Outcome(NamedTuple):
+    loss: float
+    scale: float
+    forward_finite: bool
+    """The loss and the running statistics, on every rank."""
+    finite: bool
+    """The gradients too."""
+
+
+@dataclass(frozen=True)
+class Findings:
+    """What a watched pass showed, over all ranks."""
+
+    outcome: Outcome
+    origin: Origin | None
+    rank: int | None
+    peaks: dict[tuple[str | None, str], float]
+    fp16_gradient: tuple[float, str | None]
+
+
+@dataclass
+class Batch:
+    closures: Sequence[Closure]
+    parameters: list[Tensor]
+    runtime: Runtime
+    rollback: Rollback
+    ranks: Ranks
+    unscales: bool
+    """False where gradients are in 16 bits, and must stay scaled until they are widened."""
+
+    def run(self, scale: float) -> Outcome:
+        """Leaves the gradient of the mean loss in the parameters."""
+        return self._judge(self._passes(scale, None), scale)
+
+    def replay(self, scale: float) -> Findings:
+        self.rollback.restore()
+        probe = Probe(self.runtime.model, self.runtime.layers)
+        with probe.watching():
+            loss = self._passes(scale, probe)
+        # Batch norm's kernel changes its statistics without returning them.
+        origin = (
+            probe.origin_of([loss])
+            or probe.origin_of(self.rollback.statistics())
+            or probe.origin_of(self.gradients())
+            or probe.likeliest
+        )
+        outcome = self._judge(loss, scale)
+
+        reports = self.ranks.gather((origin, probe.peaks, probe.fp16_gradient))
+        origins = [(each, rank) for rank, (each, _, _) in enumerate(reports) if each is not None]
+        origin, rank = min(origins, key=_blame, default=(None, None))
+        peaks: dict[tuple[str | None, str], float] = defaultdict(float)
+        for _, theirs, _ in reports:
+            peaks.update({key: max(peak, peaks[key]) for key, peak in theirs.items()})
+        gradient = max((each for _, _, each in reports), key=lambda found: found[0])
+        return Findings(outcome, origin, rank if len(reports) > 1 else None, peaks, gradient)
+
+    def gradients(self) -> list[Tensor]:
+        """As dense real tensors that share the gradients' memory."""
+        gradients = [p.grad for p in self.parameters if p.grad is not None]
+        return [_dense(g) if g.is_sparse or g.is_complex() else g for g in gradients]
+
+    def clear_gradients(self) -> None:
+        for parameter in self.parameters:
+            parameter.grad = None
+
+    def _passes(self, scale: float, probe: Probe | None) -> Tensor:
+        self.clear_gradients()
+        count, losses = len(self.closures), []
+        on_card = self.runtime.device.type == "cuda"
+        with torch.enable_grad(), tf32(self.runtime.plan.tf32) if on_card else nullcontext():
+            for index, closure in enumerate(self.closures):
+                if probe is not None:
+                    probe.start_closure(index)
+                with self.ranks.accumulating() if index + 1 < count else nullcontext():
+                    loss = _checked(closure())
+                    _backward(loss, scale / count)
+                losses.append(loss.detach())
+        return losses[0] if count == 1 else torch.stack(losses).mean()
+
+    def _judge(self, loss: Tensor, scale: float) -> Outcome:
+        flags = torch.zeros(3, dtype=torch.float32, device=self.runtime.device)
+        forward, backward, value = flags.unbind()
+        value.copy_(loss)
+        _check_and_multiply([value, *self.rollback.statistics()], forward, 1.0)
+        _check_and_multiply(self.gradients(), backward, 1 / scale if self.unscales else 1.0)
+        if self.ranks.wrapper is not None:
+            self.ranks.any_(flags[:2])
+        bad_forward, bad_backward, number = flags.tolist()  # The step's one wait for the device.
+        return Outcome(number, scale, not bad_forward, not (bad_forward or bad_backward))
+
+
+def _blame(found: tuple[Origin, int]) -> tuple[Any, ...]:
+    origin, rank = found
+    return not origin.in_data, origin.direction != "forward", origin.source, origin.order, rank
+
+
+def _dense(gradient: Tensor) -> Tensor:
+    return gradient._values() if gradient.is_sparse else torch.view_as_real(gradient)
+
+
+def _check_and_multiply(tensors: list[Tensor], flag: Tensor, factor: float) -> None:
+    """Sets the flag if any element is not finite, in the same pass over memory."""
+    groups = defaultdict(list)
+    for tensor in tensors:
+        groups[tensor.device, tensor.dtype].append(tensor)
+    for (device, dtype), group in groups.items():
+        if dtype in HALVES:
+            # The fused operation lacks BF16 on CUDA, and these are never unscaled in place.
+            group = [torch.stack(torch._foreach_norm(group, torch.inf)).float()]
+        found = flag if device == flag.device else flag.to(device)
+        torch._amp_foreach_non_finite_check_and_unscale_(group, found, _constant(factor, device))
+        if found is not flag:
+            flag.copy_(found)
+
+
+@lru_cache(maxsize=16)
+def _constant(value: float, device: torch.device) -> Tensor:
+    return torch.full((), value, dtype=torch.float32, device=device)
+
+
+def _checked(loss: object) -> Tensor:
+    if not isinstance(loss, Tensor) or loss.numel() != 1:
+        found = f"shape {list(loss.shape)}" if isinstance(loss, Tensor) else type(loss).__name__
+        raise HalfstepError(f"the closure returned {found}. Return the loss as a scalar tensor.")
+    if not loss.requires_grad:
+        raise HalfstepError(
+            "the closure's loss does not depend on any trainable weight. Call the model inside "
+            "the closure, and return the loss without detach() or no_grad()."
+        )
+    return WIDE(loss.reshape(()) if loss.dim() else loss)
+
+
+def _backward(loss: Tensor, factor: float) -> None:
+    try:
+        # Autocast around the step would also narrow the operations of the backward pass.
+        if torch.is_autocast_enabled(loss.device.type):
+            with torch.autocast(loss.device.type, enabled=False):
+                loss.backward(torch.full_like(loss, factor))
+        else:
+            loss.backward(torch.full_like(loss, factor))
+    except RuntimeError as error:
+        if "backward through the graph a second time" not in str(error):
+            raise
+        raise HalfstepError(
+            "the loss's graph has already been used for a backward pass. Run the whole forward "
+            "pass inside the closure, and leave backward() to the step."
+        ) from error

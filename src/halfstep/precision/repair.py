@@ -1,0 +1,189 @@
+"""Finding out why a step was not finite, and changing the least that makes it finite."""
+
+import math
+from dataclasses import asdict, dataclass
+from typing import Any, Literal
+
+import torch
+from torch import nn
+
+from halfstep.errors import HalfstepError, warn
+from halfstep.policy import FP32
+from halfstep.precision.batch import Batch, Findings, Outcome
+from halfstep.precision.loss_scale import FLOOR
+from halfstep.precision.plan import Plan
+from halfstep.precision.probe import Origin
+from halfstep.precision.text import mention
+
+_LARGEST = torch.finfo(torch.float16).max
+_LEAP = 2.0**10
+
+
+class DivergenceError(HalfstepError):
+    """Training cannot go on in any precision. The step that raised it changed nothing."""
+
+
+@dataclass(frozen=True)
+class Repair:
+    """One thing that went wrong in a step, and what was done about it."""
+
+    diagnosis: Literal["gradient overflow", "forward overflow", "bad data"]
+    action: Literal["lowered the scale", "promoted", "skipped"]
+    layer: str | None
+    """The layer that overflowed or first read the data. None: code outside the model."""
+    direction: str
+    magnitude: float | None
+    """How large the values are; gradients without the loss scale. None for bad data."""
+    closure: int | None
+    """Which of the step's closures it happened in."""
+    message: str
+
+    def __str__(self) -> str:
+        return f"{self.diagnosis}: {self.message}"
+
+    def as_json(self) -> dict[str, Any]:
+        return asdict(self)
+
+
+def repair(batch: Batch, failed: Outcome, dynamic: bool) -> tuple[Outcome, list[Repair]]:
+    """Replays the batch until it is finite, or is known to hold bad data.
+
+    The outcome's scale and the installed plan are those to go on with.
+    """
+    runtime, repairs = batch.runtime, []
+    batch.rollback.restore()
+    check_weights(runtime.model)
+    reference: Findings | None = None
+    # A sound forward pass nearly always means that the scale has just grown too far.
+    suspect = dynamic and failed.forward_finite and failed.scale > FLOOR
+    found = batch.replay(failed.scale / 2 if suspect else failed.scale)
+    while True:
+        if dynamic and _in_backward(found):
+            found = _search_scale(batch, found)
+        if found.outcome.finite:
+            break
+        if found.origin is not None and found.origin.in_data:
+            return failed, [_bad_data(found.origin, found.rank)]
+        reference = reference or _reference(batch)
+        name = _culprit(runtime.plan, found.origin)
+        if name is None or not reference.outcome.finite:
+            if reference.origin is not None and reference.origin.in_data:
+                return failed, [_bad_data(reference.origin, reference.rank)]
+            raise DivergenceError(_divergence(reference))
+        repairs.append(_promotion(name, found.origin, reference))
+        runtime.use(runtime.plan.promoting([name], f"promoted after a {repairs[-1].diagnosis}"))
+        found = batch.replay(failed.scale)
+
+    if found.outcome.scale < failed.scale:
+        repairs.append(_lowering(found, failed.scale))
+    elif not repairs:
+        warn(
+            "a step was not finite, but its replay was, and has been applied. A closure must "
+            "compute the same loss each time: draw the batch outside it."
+        )
+    return found.outcome, repairs
+
+
+def check_weights(model: nn.Module) -> None:
+    statistics = [(name, each) for name, each in model.named_buffers() if "running_" in name]
+    for name, tensor in [*model.named_parameters(), *statistics]:
+        if bad := int((~tensor.detach().isfinite()).sum()):
+            raise DivergenceError(
+                f"{name} is not finite in {bad} of its {tensor.numel()} values. Go back to the "
+                "last good checkpoint; if an update did this, lower the learning rate."
+            )
+
+
+def _in_backward(found: Findings) -> bool:
+    outcome, origin = found.outcome, found.origin
+    backward = origin is None or origin.direction == "backward"
+    return outcome.forward_finite and not outcome.finite and backward
+
+
+def _search_scale(batch: Batch, found: Findings) -> Findings:
+    """Leaps down until the gradients are finite, measures them, and climbs back to what fits."""
+    too_high = found.outcome.scale
+    while _in_backward(found) and found.outcome.scale > FLOOR:
+        too_high = found.outcome.scale
+        found = batch.replay(max(too_high / _LEAP, FLOOR))
+    if not found.outcome.finite:
+        return found
+    safe, peak = found.outcome.scale, found.fp16_gradient[0]
+    room = 2.0 ** math.floor(math.log2(_LARGEST / 2 / peak)) if peak else math.inf
+    scale = min(safe * room, too_high / 2)
+    while scale > safe:
+        found = batch.replay(scale)
+        if found.outcome.finite:
+            return found
+        scale /= 2
+    return found if found.outcome.finite else batch.replay(safe)
+
+
+def _reference(batch: Batch) -> Findings:
+    with batch.runtime.trying(batch.runtime.in_fp32()):
+        # 16-bit weights get 16-bit gradients under any plan, and those need a scale that fits.
+        return batch.replay(1.0 if batch.unscales else FLOOR)
+
+
+def _culprit(plan: Plan, origin: Origin | None) -> str | None:
+    """The layer at fault or, if that is FP32 already, the latest one that fed it 16-bit values."""
+    suspects = [] if origin is None else [origin.layer, *reversed(origin.upstream)]
+    suspects += [layer.name for layer in plan.layers]
+    if plan.plain:
+        return None
+    return next((n for n in suspects if n is not None and plan[n].resolved != FP32), None)
+
+
+def _place(origin: Origin) -> str:
+    inside = "the code outside the model" if origin.layer is None else mention(origin.layer)
+    operation = "a cast" if origin.operation == "_to_copy" else origin.operation
+    return f"{operation} in {inside}"
+
+
+def _promotion(name: str, origin: Origin | None, reference: Findings) -> Repair:
+    direction = "forward" if origin is None else origin.direction
+    magnitude = reference.peaks.get((name, direction), 0.0)
+    if direction == "backward":
+        magnitude /= reference.outcome.scale
+    elif origin is not None and origin.layer == name and origin.operation == "_to_copy":
+        magnitude = origin.magnitude
+    values = "values" if direction == "forward" else "gradients"
+    cause = f"{mention(name)} has {values} up to {magnitude:.3g}"
+    if origin is not None and origin.layer != name:
+        cause += f", and what it passed on in 16 bits made {_place(origin)} non-finite"
+    elif origin is not None and origin.operation != "_to_copy":
+        cause += f", and its {origin.operation} was not finite in 16 bits"
+    else:
+        cause += ", which overflowed 16 bits"
+    return Repair(
+        "forward overflow" if direction == "forward" else "gradient overflow",
+        *("promoted", name, direction, magnitude, origin and origin.closure),
+        f"{cause}. It runs in FP32 from now on, and the batch was redone.",
+    )
+
+
+def _lowering(found: Findings, before: float) -> Repair:
+    (peak, layer), scale = found.fp16_gradient, found.outcome.scale
+    magnitude = peak / scale
+    cause = "a gradient" if layer is None else f"a gradient of {magnitude:.3g} in {mention(layer)}"
+    return Repair(
+        *("gradient overflow", "lowered the scale", layer, "backward", magnitude, None),
+        f"{cause} overflowed at a loss scale of {before:g}. The batch was redone at {scale:g}.",
+    )
+
+
+def _bad_data(origin: Origin, rank: int | None) -> Repair:
+    whose = f"closure {origin.closure}" + ("" if rank is None else f" of rank {rank}")
+    return Repair(
+        *("bad data", "skipped", origin.layer, "forward", None, origin.closure),
+        f"{whose} has {origin.where}, first seen by {_place(origin)}. The batch was skipped.",
+    )
+
+
+def _divergence(reference: Findings) -> str:
+    message = "this step is not finite in FP32 either, so precision is not the cause."
+    if (origin := reference.origin) is not None:
+        message += f" It starts in the {origin.direction} pass, at {_place(origin)}"
+        finite = math.isfinite(origin.magnitude)
+        message += f", with operands up to {origin.magnitude:.3g}." if finite else "."
+    return f"{message} Nothing was updated. Lower the learning rate, or check that operation."

@@ -1,0 +1,72 @@
+"""Undoing what a forward pass changes: buffers, and the state of the random generators."""
+
+import random
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+
+class Rollback:
+    """Reuses its copies from step to step."""
+
+    def __init__(self, model: nn.Module, device: torch.device) -> None:
+        self._tables = [module._buffers for module in model.modules()]
+        self._device = device
+        self._slots: list[tuple[dict[str, Any], str]] = []
+        self._buffers: list[Tensor] = []
+        self._copies: list[Tensor] = []
+        self._signature: list[Any] = []
+        self._watched: list[int] = []
+        self._generators: tuple[Any, ...] = ()
+
+    def mark(self) -> None:
+        """Remembers the present."""
+        self._slots = [(t, key) for t in self._tables for key in t if t[key] is not None]
+        self._buffers = [table[key] for table, key in self._slots]
+        signature = [(each.shape, each.dtype, each.device) for each in self._buffers]
+        if signature != self._signature:
+            self._signature = signature
+            self._copies = [each.detach().clone() for each in self._buffers]
+            self._watched = [i for i, each in enumerate(self._buffers) if _should_stay_finite(each)]
+        elif self._buffers:
+            with torch.no_grad():
+                torch._foreach_copy_(self._copies, self._buffers)
+        on_card = torch.cuda.get_rng_state(self._device) if self._device.type == "cuda" else None
+        self._generators = (
+            torch.get_rng_state(),
+            on_card,
+            random.getstate(),
+            np.random.get_state(),
+        )
+
+    def statistics(self) -> list[Tensor]:
+        """The buffers that a pass must leave finite."""
+        slots = (self._slots[index] for index in self._watched)
+        return [table[key] for table, key in slots if table[key] is not None]
+
+    @torch.no_grad()
+    def restore_buffers(self) -> None:
+        for (table, key), buffer, copy in zip(
+            self._slots, self._buffers, self._copies, strict=True
+        ):
+            table[key] = buffer
+            if buffer.shape != copy.shape:
+                buffer.resize_(copy.shape)
+            if not torch.equal(buffer, copy):
+                buffer.copy_(copy)
+
+    def restore(self) -> None:
+        self.restore_buffers()
+        on_host, on_card, in_python, in_numpy = self._generators
+        torch.set_rng_state(on_host)
+        if on_card is not None:
+            torch.cuda.set_rng_state(on_card, self._device)
+        random.setstate(in_python)
+        np.random.set_state(in_numpy)
+
+
+def _should_stay_finite(buffer: Tensor) -> bool:
+    """Masks and observers hold infinities on purpose."""
+    return buffer.dtype == torch.float32 and buffer.is_contiguous() and not buffer.isinf().any()
