@@ -7,8 +7,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 
 import halfstep
+from halfstep.cli.darknet.arguments import Syntax, parse
 from halfstep.cli.main import main
 from halfstep.data.images import read_image, write_image
 from halfstep.data.video import VideoReader, VideoWriter
@@ -99,7 +102,7 @@ def test_a_pipe_gets_each_answer_before_the_next_path_is_read(project, monkeypat
 
 def test_an_untidy_list_is_read_and_a_missing_image_fails_last(cli, project):
     shutil.copy("img/0.ppm", 'a "b".ppm')
-    listing = '\ufeffimg\\1.ppm \r\n\r\ngone.jpg\r\na "b".ppm'
+    listing = '\ufeffimg\\1.ppm \r\n\r\ngone.jpg\ra "b".ppm'
     run = cli("darknet", "detector", "test", *FILES, "-out", "out.json", stdin=listing)
     frames = json.loads(Path("out.json").read_text())
     assert [frame["filename"] for frame in frames] == ["img\\1.ppm", 'a "b".ppm']
@@ -281,6 +284,15 @@ def test_flags_that_do_nothing_are_reported_and_passed_over(cli, project):
     assert "conf_thresh = 0.30" in run.out
     assert "-ext_output has no effect" in run.err
     assert "-thresh is given twice" in run.err
+
+
+@given(st.permutations([None, None, None, "-thresh .5", "-map", "-i -1", "--precision fp16"]))
+def test_flags_may_stand_anywhere(order):
+    words = iter("abc")
+    line = " ".join(part or next(words) for part in order).split()
+    args = parse(Syntax("test", "A B [C] [D]", "-thresh -map"), line)
+    assert args.words == ("a", "b", "c", None)
+    assert args.flags == {"-thresh": ".5", "-map": "", "-i": "-1", "-precision": "fp16"}
 
 
 def test_help(cli):

@@ -68,7 +68,7 @@ def test_each_video_is_answered_by_frame_and_drawn_into_its_own(cli, project):
 
 def test_predict_lists_boxes_and_can_leave_no_files(cli, project):
     run = cli("predict", *MODEL, "img/0.ppm", "--threshold", 0.5, "--no-draw")
-    assert run.out.startswith("img/0.ppm: road sign (")
+    assert run.out.startswith("img/0.ppm: road sign x")
     assert run.out.splitlines()[1].split()[:3] == ["road", "sign", "0.54"]
     assert not Path("predictions").exists()
 

@@ -133,13 +133,14 @@ def test_a_source_that_would_be_misread_is_refused(detector, source, message):
         detector[0].predict(source)
 
 
-def test_a_damaged_file_is_fatal_if_named_and_reported_if_only_found(detector, tmp_path):
+@pytest.mark.parametrize("name", ["a.jpg", "a.mp4"])
+def test_a_damaged_file_is_fatal_if_named_and_reported_if_only_found(detector, tmp_path, name):
     engine, images = detector
-    (tmp_path / "a.jpg").write_text("not a picture")
+    (tmp_path / name).write_text("not a picture")
     write_image(tmp_path / "b.png", read_image(images / "0.ppm"))
-    with pytest.raises(HalfstepError, match=r"a\.jpg"):
-        engine.predict(tmp_path / "a.jpg")
-    with pytest.warns(HalfstepWarning, match=r"a\.jpg.*left out"):
+    with pytest.raises(HalfstepError, match=name):
+        engine.predict(tmp_path / name)
+    with pytest.warns(HalfstepWarning, match=rf"{name}.*left out"):
         assert [found.source for found in engine.predict(tmp_path)] == [str(tmp_path / "b.png")]
 
 

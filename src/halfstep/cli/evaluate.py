@@ -69,7 +69,7 @@ def command(
     nms: float | None,
     coco: bool,
     top: int,
-    precision: str,
+    precision: str | None,
     device: str | None,
     threads: int | None,
     seed: int,

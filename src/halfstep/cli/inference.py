@@ -36,7 +36,7 @@ top = click.option(
 def engine_for(
     definition: "Definition",
     weights: "Weights | None",
-    precision: str,
+    precision: str | None,
     device: "torch.device",
     threads: int | None,
 ) -> "Engine":

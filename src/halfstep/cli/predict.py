@@ -57,7 +57,7 @@ def command(
     top: int,
     out: Path,
     no_draw: bool,
-    precision: str,
+    precision: str | None,
     device: str | None,
     threads: int | None,
     seed: int,
@@ -99,9 +99,11 @@ def _describe(prediction: "Prediction") -> str:
     still, detections = prediction.frame is None, prediction.detections
     title = prediction.source if still else f"{prediction.source}, frame {prediction.frame}"
     if prediction.classes:
-        return f"{title}: " + ", ".join(f"{one.name} {one.score:.3f}" for one in prediction.classes)
+        return f"{title}: " + ", ".join(
+            f"{one.name} ({one.score:.3f})" for one in prediction.classes
+        )
     counts = Counter(found.name for found in detections).most_common()
-    lines = [f"{title}: " + (", ".join(f"{name} ({n})" for name, n in counts) or "nothing found")]
+    lines = [f"{title}: " + (", ".join(f"{name} x{n}" for name, n in counts) or "nothing found")]
     if still and len(detections) <= _LISTED:
         width = max((len(name) for name, _ in counts), default=0)
         lines += [

@@ -44,6 +44,14 @@ def as_map(slots: Tensor) -> Tensor:
     return slots.flatten(3).permute(0, 3, 1, 2)
 
 
+def planar(*parts: Tensor) -> Tensor:
+    """`parts` joined on the last axis, with each field contiguous in memory.
+
+    A CPU does not vectorise arithmetic over an innermost axis of two or four numbers.
+    """
+    return torch.cat([part.movedim(-1, 0).contiguous() for part in parts]).movedim(0, -1)
+
+
 def squash(head: AnchorHead, values: Tensor) -> Tensor:
     """The logistic function, unless the convolution before the head has applied it."""
     return values if isinstance(head, Yolo) and head.new_coords else values.sigmoid()
@@ -61,11 +69,11 @@ def uncertainties(slots: Tensor) -> Tensor:
 
 def coordinates(head: AnchorHead, slots: Tensor) -> Tensor:
     """The position inside the cell, and the two size fields as they are."""
-    fields = box_fields(head, slots)
+    fields = planar(box_fields(head, slots))
     position = squash(head, fields[..., :2])
     if isinstance(head, Yolo) and head.scale_x_y != 1:
         position = position * head.scale_x_y - (head.scale_x_y - 1) / 2
-    return torch.cat([position, fields[..., 2:]], -1)
+    return planar(position, fields[..., 2:])
 
 
 def class_probabilities(head: AnchorHead, slots: Tensor) -> Tensor:
@@ -99,7 +107,7 @@ class Priors:
         centre = (cells + position) / grid
         if offset := point_offset(self.head):
             centre = centre - offset * size
-        return torch.cat([centre, size], -1)
+        return planar(centre, size)
 
     def encode(self, boxes: Tensor) -> Tensor:
         """The inverse of `decode`."""
@@ -130,7 +138,7 @@ def priors_of(head: AnchorHead, grid: Size, input_size: Size, device: torch.devi
         anchors = anchors[list(head.mask)]
     rows, columns, anchor = np.indices((*grid, len(anchors))).reshape(3, -1)
     table = np.column_stack([columns, rows, anchors[anchor], np.tile(grid[::-1], (len(rows), 1))])
-    return Priors(head, send(table.astype(np.float32), device))
+    return Priors(head, planar(send(table.astype(np.float32), device)))
 
 
 def send(array: NDArray[np.generic], device: torch.device) -> Tensor:

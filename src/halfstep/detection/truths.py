@@ -15,7 +15,7 @@ from torch import Tensor
 from halfstep.detection.boxes import area, corners
 from halfstep.detection.slots import Size, send
 
-_PAIRS = {"cpu": 1 << 18, "accelerator": 1 << 26}
+_PAIRS = {"cpu": 1 << 16, "accelerator": 1 << 26}
 """Pairs of a truth and a slot compared at once: what stays in cache, or a bound on memory."""
 
 
@@ -74,11 +74,12 @@ def _shares(boxes: Tensor, truths: Tensor) -> Iterator[Tensor]:
     This is the one large computation of a loss. The share q ranks pairs as IoU = q / (1 - q) does,
     and takes one pass less.
     """
-    ours = torch.cat([corners(boxes), area(boxes)[..., None]], -1).permute(2, 0, 1).contiguous()
+    centre, size = boxes.movedim(-1, 0)[:, :, None].split(2)
+    ours = torch.cat([centre - size / 2, centre + size / 2, size[:1] * size[1:]])
     left, top, right, bottom = corners(truths[..., :4])[..., None].unbind(2)
     their_area = area(truths)[..., None].clamp(min=1e-30)
     pairs = _PAIRS["cpu" if boxes.device.type == "cpu" else "accelerator"]
-    for part in ours[:, :, None].split(max(64, pairs // their_area.numel()), -1):
+    for part in ours.split(max(64, pairs // their_area.numel()), -1):
         width = torch.minimum(part[2], right).sub_(torch.maximum(part[0], left)).relu_()
         height = torch.minimum(part[3], bottom).sub_(torch.maximum(part[1], top)).relu_()
         yield width.mul_(height).div_(part[4] + their_area)

@@ -161,9 +161,10 @@ def evaluate(
     scoring: Scoring | None = None,
     progress: Progress | None = None,
 ) -> Scores:
+    scoring = scoring or (own_scoring(engine.definition) if engine.definition else Scoring())
     if isinstance(dataset, DetectionSet):
-        return evaluate_detector(engine, dataset, scoring or Scoring(), progress)
-    return evaluate_classifier(engine, dataset, scoring or Scoring(), progress)
+        return evaluate_detector(engine, dataset, scoring, progress)
+    return evaluate_classifier(engine, dataset, scoring, progress)
 
 
 def evaluate_detector(

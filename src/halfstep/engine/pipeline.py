@@ -104,8 +104,8 @@ class Pipeline:
             )
         self._engine, self.definition = engine, engine.definition
         graph = self.definition.graph
-        self.shape = next(iter(graph.inputs.values()))
-        self.channels, self._size = self.shape[0], (self.shape[1], self.shape[2])
+        shape = next(iter(graph.inputs.values()))
+        self.channels, self._size = shape[0], (shape[1], shape[2])
         self.heads = [head for _, head in heads_of(graph)]
         self._head_inputs = HeadInputs(graph)
         self.classes = (

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from halfstep.data.images import images_in, read_image, with_channels
+from halfstep.data.images import entries_of, is_image, read_image, with_channels
 from halfstep.data.video import VideoReader, is_video
 from halfstep.engine.pipeline import Frame, Job
 from halfstep.errors import HalfstepError, warn
@@ -31,13 +31,15 @@ class Input:
 
     @property
     def is_video(self) -> bool:
-        return self.pixels is None and is_video(Path(self.name))
+        return self.pixels is None and is_video(self.name)
 
 
 def inputs_of(sources: Source | Iterable[Source]) -> list[Input]:
     """Opens folders, and finds every mistake that shows without decoding a file."""
-    one = isinstance(sources, str | os.PathLike) or not isinstance(sources, Iterable)
-    listed: list[Any] = [sources] if one or getattr(sources, "ndim", 4) != 4 else list(sources)  # type: ignore[arg-type]
+    listed: Iterable[object] = [sources]
+    # An array is a list of images only if it has an axis to spare.
+    if isinstance(sources, Iterable) and not isinstance(sources, str):
+        listed = sources if getattr(sources, "ndim", 4) == 4 else listed
     inputs: list[Input] = []
     for index, source in enumerate(listed):
         if isinstance(source, str | os.PathLike):
@@ -53,7 +55,12 @@ def jobs_of(inputs: Iterable[Input], channels: int) -> Iterator[Job]:
         if source.pixels is not None:
             yield partial(Frame, source.name, with_channels(source.pixels, channels))
         elif source.is_video:
-            yield from video_jobs(source.name, channels)
+            try:
+                yield from video_jobs(source.name, channels)
+            except HalfstepError as error:
+                if source.named:
+                    raise
+                _leave_out(error)
         else:
             job = file_job(source.name, channels)
             yield job if source.named else forgiving(job)
@@ -61,16 +68,16 @@ def jobs_of(inputs: Iterable[Input], channels: int) -> Iterator[Job]:
 
 def count_frames(inputs: Iterable[Input]) -> int | None:
     """None if a video does not say how long it is."""
-    total = 0
-    for source in inputs:
-        frames: int | None = 1
-        if source.is_video:
-            with VideoReader(Path(source.name)) as video:
-                frames = video.frames
-        if frames is None:
-            return None
-        total += frames
-    return total
+    counts = [_length(source.name) if source.is_video else 1 for source in inputs]
+    return None if None in counts else sum(filter(None, counts))
+
+
+def _length(video: str) -> int | None:
+    try:
+        with VideoReader(video) as reader:
+            return reader.frames
+    except HalfstepError:  # It is reported when its turn comes.
+        return 0
 
 
 def file_job(path: StrPath, channels: int) -> Job:
@@ -84,16 +91,20 @@ def forgiving(job: Job) -> Job:
         try:
             return job()
         except HalfstepError as error:
-            warn(f"{error} It is left out.")
+            _leave_out(error)
             return None
 
     return attempt
 
 
+def _leave_out(error: HalfstepError) -> None:
+    warn(f"{error} It is left out.")
+
+
 def video_jobs(source: str | int, channels: int) -> Generator[Job, None, None]:
     """The frames of a file, or of the camera with that number."""
     name = source if isinstance(source, str) else f"camera {source}"
-    with VideoReader(Path(source) if isinstance(source, str) else source, channels) as video:
+    with VideoReader(source, channels) as video:
         for number, image in enumerate(video):
             yield partial(Frame, name, image, number, video.fps)
 
@@ -112,8 +123,7 @@ def _files(name: str) -> list[Input]:
         raise HalfstepError(f"{name}: no such image, video or folder. Check the path.")
     if not path.is_dir():
         return [Input(name)]
-    videos = sorted(file for file in path.iterdir() if is_video(file) and file.name[0] != ".")
-    if files := [*images_in(path), *videos]:
+    if files := [file for file in entries_of(path) if is_image(file) or is_video(file)]:
         return [Input(str(file), named=False) for file in files]
     raise HalfstepError(
         f"{name}: the folder holds no images or videos. Subfolders are not searched, so name them."

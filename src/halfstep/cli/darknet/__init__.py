@@ -4,7 +4,7 @@ from importlib import import_module
 
 import click
 
-from halfstep.cli.darknet.arguments import Syntax, parse
+from halfstep.cli.darknet.arguments import STREAMING, Syntax, parse
 from halfstep.errors import HalfstepError
 
 _TEST = "-thresh -ext_output -out -letter_box -save_labels"
@@ -70,7 +70,8 @@ def command(context: click.Context, line: tuple[str, ...]) -> None:
         if line[: len(words)] != words:
             continue
         if wants_help:
-            click.echo(f"Usage: {syntax.usage}\nFlags: {syntax.flags} -precision -threads -i")
+            flags = " ".join(flag for flag in syntax.flags.split() if flag not in STREAMING)
+            click.echo(f"Usage: {syntax.usage}\nFlags: {flags} -precision -threads -i -nogpu")
             return
         arguments = parse(syntax, [*early, *line[len(words) :]])
         module, function = home.split(".")

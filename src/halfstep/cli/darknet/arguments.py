@@ -29,6 +29,12 @@ VALUED = _flags(
 )
 EVERYWHERE = _flags("-precision -threads -i -nogpu -dont_show")
 _OURS = _flags("--precision --threads --seed")
+STREAMING = {
+    "-json_port": "-json_file_output FILE",
+    "-http_post_host": "-json_file_output FILE",
+    "-mjpeg_port": "-out_filename VIDEO",
+}
+"""Darknet's network flags, and what takes the place of each."""
 
 
 @dataclass(frozen=True)

@@ -32,7 +32,7 @@ class Questions:
         self._prompt()
         # A file's lines are all there, so reading its images can overlap the network.
         lines = sys.stdin.buffer
-        for group in ([line] for line in lines) if self.waits else [lines.readlines()]:
+        for group in ([line] for line in lines) if self.waits else [lines.read().splitlines()]:
             paths = [path for line in group if (path := os.fsdecode(line).strip("\ufeff \t\r\n"))]
             answered = 0
             for answer in run(forgiving(self._job(path)) for path in paths):

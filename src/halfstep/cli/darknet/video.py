@@ -10,7 +10,7 @@ from pathlib import Path
 import click
 
 from halfstep.cli.console import note
-from halfstep.cli.darknet.arguments import Arguments
+from halfstep.cli.darknet.arguments import STREAMING, Arguments
 from halfstep.cli.darknet.model import open_engine
 from halfstep.cli.darknet.objects import json_log, shown, video_lines
 from halfstep.cli.inference import report_times
@@ -24,13 +24,6 @@ from halfstep.engine.pipeline import Frame, Job, Pipeline, Search
 from halfstep.engine.predict import describe_boxes
 from halfstep.engine.sources import refuse_address, video_jobs
 from halfstep.errors import HalfstepError
-
-_STREAMING = {
-    "-json_port": "-json_file_output FILE",
-    "-http_post_host": "-json_file_output FILE",
-    "-mjpeg_port": "-out_filename VIDEO",
-}
-"""Darknet's network flags, and what takes the place of each."""
 
 
 def detector_demo(args: Arguments) -> None:
@@ -66,7 +59,7 @@ def detector_demo(args: Arguments) -> None:
 
 
 def _source(args: Arguments) -> str | int:
-    for flag, instead in _STREAMING.items():
+    for flag, instead in STREAMING.items():
         if flag in args:
             raise HalfstepError(
                 f"{flag}: Halfstep does not stream over the network. Use {instead} instead."
