@@ -12,6 +12,7 @@ import time
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 from xml.etree import ElementTree
@@ -88,6 +89,8 @@ def run_tests(files: Sequence[Path], limit: float) -> dict[str, Any]:
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         xml = Path(folder, "tests.xml")
         options = ["-q", "-m", "cuda", "--tb=short", "-p", "no:cacheprovider", f"--junitxml={xml}"]
+        if len(files) > 1 and find_spec("xdist"):  # Most of their time goes into compiling.
+            options += ["-n", "auto", "--maxprocesses=6"]
         problem = run_limited(["-m", "pytest", *options, *map(str, files)], limit, Path(folder))
         cases = list(ElementTree.parse(xml).iter("testcase")) if xml.exists() else []
     outcomes = {f"{c.get('classname')}.{c.get('name')}": {e.tag for e in c} for c in cases}

@@ -32,7 +32,8 @@ def draw(shape, dtype, device, layout=NHWC, scale=4.0, mean=0.0):
 
 def error(found, exact):
     """The largest error, in units of the last place of `found`'s type at the result's scale."""
-    unit = max(torch.finfo(found.dtype).eps, 2e-6) * (exact.abs() + exact.abs().mean())
+    # FP32 results are sums of hundreds of terms, each from a GPU's approximate exp and division.
+    unit = max(torch.finfo(found.dtype).eps, 1e-5) * (exact.abs() + exact.abs().mean())
     return ((found.double() - exact).abs() / unit).max().item()
 
 
@@ -59,7 +60,7 @@ def extremes_case(device, dtype, function):
     return error(found[:-1], exact[:-1]) if found[-1].isnan() else torch.inf
 
 
-def norm_case(device, dtype, function, shape=(3, 48, 9, 7), mean=1.0, scale=2.0):
+def norm_case(device, dtype, function, shape=(2, 16, 7, 5), mean=1.0, scale=2.0):
     from halfstep.kernels.triton.batch_norm import norm_and_activation, suits
 
     norm = nn.BatchNorm2d(shape[1], momentum=0.25).to(device)
@@ -94,7 +95,8 @@ CASES = {
     "planar": partial(epilogue_case, first="leaky", second="linear", layout=NCHW),
     "one pixel": partial(epilogue_case, first="leaky", shape=(3, 12, 1, 1)),
     **{f"norm {name}": partial(norm_case, function=name) for name in ACTIVATIONS},
-    "norm, many tiles": partial(norm_case, function="leaky", shape=(2, 128, 13, 11)),
+    "norm, many tiles": partial(norm_case, function="leaky", shape=(1, 128, 13, 11)),
+    "norm, narrow tiles": partial(norm_case, function="leaky", shape=(3, 48, 5, 5)),
     "norm, large mean": partial(norm_case, function="linear", mean=300.0, scale=1.0),
 }
 

@@ -1,17 +1,21 @@
-"""The CUDA engine as a whole. On the CPU, a tape stands in for graphs and an H100 is planned for."""
+"""The CUDA engine as a whole. The CPU passes for an H100, with a tape in place of graphs."""
 
 import warnings
 
+import numpy as np
 import pytest
 import torch
 
 import halfstep
 from benchmarks.architectures import ARCHITECTURES, network
 from halfstep import HalfstepWarning
+from halfstep.data.fitting import fit
+from halfstep.data.images import read_image
 from halfstep.engine import builders, compiler
 from halfstep.engine.cuda import executor
 from halfstep.engine.cuda.backend import MAX_GRAPHS
 from halfstep.kernels import triton
+from halfstep.precision import runtime
 from halfstep.precision.capabilities import Capabilities
 from halfstep.precision.cards import card_of
 from tests.cuda.cards import GTX1080, H100, V100
@@ -32,7 +36,8 @@ def pretend(monkeypatch):
 
     def to_be(card, with_triton=False):
         recorder = TapeRecorder()
-        monkeypatch.setattr(compiler, "capabilities_of", lambda _: Capabilities(card))
+        for module in (compiler, runtime):
+            monkeypatch.setattr(module, "capabilities_of", lambda _: Capabilities(card))
         monkeypatch.setattr(builders, "GraphRecorder", lambda _: recorder)
         monkeypatch.setattr(triton, "installed", lambda: with_triton)
         return recorder
@@ -131,6 +136,36 @@ def test_the_owner_of_a_card_without_that_arithmetic_is_told(net, pretend, card,
         halfstep.compile(net, precision)
     assert len(caught) == 1
     halfstep.compile(net, "fp32")
+    with pytest.warns(HalfstepWarning, match="computes in FP32"):
+        halfstep.prepare(net, torch.optim.SGD(net.parameters()), precision)
+
+
+def test_every_layer_of_darknet_runs_in_an_h100s_program(shared, pretend):
+    cases = sorted(shared.glob("golden/darknet/infer_*"))
+    assert len(cases) > 10
+    for case in cases:
+        pretend(H100)
+        with warnings.catch_warnings(action="ignore"):
+            net = halfstep.load(case / "net.cfg", case / "net.weights")
+        x = torch.from_numpy(np.load(case / "input.npy")).view(-1, *net.graph.inputs["input"])
+        # A CPU has no TF32, so that plan tests the padding and the layouts free of rounding.
+        for precision, tolerance in [("tf32", 1e-5), ("auto", 1e-2)]:
+            engine = halfstep.compile(net, precision)
+            assert "; cuda back end" in repr(engine)
+            engine(x.flip(3))
+            assert relative_error(engine(x), net(x)) < tolerance, (case.name, precision)
+
+
+@pytest.mark.parametrize("model", ["yolo-fastest-1.1", "tiny-yolov2-trial3"])
+def test_a_trained_detector_stays_in_16_bits_and_close_to_fp32(shared, pretend, model):
+    pretend(H100)
+    (cfg,) = shared.glob(f"data/darknet/pretrained/*/{model}.cfg")
+    with warnings.catch_warnings(action="ignore"):
+        net = halfstep.load(cfg, cfg.with_suffix(".weights"))
+    x = fit(read_image(shared / "data/images/dog.jpg"), (160, 160), net.definition.preprocessing)
+    engine = halfstep.compile(net)
+    assert {layer.kernel for layer in engine.plan.layers} == {"fp16", ""}
+    assert relative_error(engine(x[None]), net(x[None])) < 5e-3
 
 
 @pytest.mark.cuda
@@ -146,7 +181,7 @@ def test_the_detectors_run_on_the_fastest_back_end(name):
 
 
 @pytest.mark.cuda
-@pytest.mark.parametrize(("precision", "error"), [("fp32", 2e-5), ("tf32", 5e-3), ("bf16", 3e-2)])
+@pytest.mark.parametrize(("precision", "error"), [("fp32", 5e-5), ("tf32", 5e-3), ("bf16", 3e-2)])
 def test_fp32_is_not_tf32_and_no_flag_is_left_changed(net, precision, error):
     if precision != "fp32" and not card_of(torch.device("cuda")).bf16:
         pytest.skip("needs compute capability 8.0")

@@ -22,7 +22,7 @@ MODELS = ["yolov3", "yolo-voc.2.0", "cnn"]
 
 
 def model(name):
-    return halfstep.load(name) if name == "cnn" else network(name, size=64, narrow=8)
+    return halfstep.load(name) if name == "cnn" else network(name, size=64, narrow=16)
 
 
 def settled(name, device, graph=False):

@@ -43,7 +43,7 @@ def test_kernels_on_the_gpu_round_once(case):
 @pytest.mark.parametrize("case", ["residual", "norm leaky"])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
 def test_kernels_on_the_gpu_take_other_types(case, dtype):
-    assert kernel_cases.run(case, "cuda", dtype) < (0.51 if dtype == torch.bfloat16 else 2)
+    assert kernel_cases.run(case, "cuda", dtype) < 0.51
 
 
 @pytest.fixture

@@ -16,8 +16,9 @@ from halfstep.network.network import Network
 from halfstep.policy import Policy, as_policy
 from halfstep.precision.capabilities import capabilities_of
 from halfstep.precision.layers import find_layers
-from halfstep.precision.plan import Plan, make_plan, unmatched_rules
+from halfstep.precision.plan import make_plan, unmatched_rules
 from halfstep.precision.runtime import unwrap
+from halfstep.precision.slow_cards import tell_of_fp32_arithmetic
 
 
 def compile(
@@ -35,7 +36,7 @@ def compile(
     """
     if not isinstance(net, nn.Module):
         raise HalfstepError(
-            f"expected a torch.nn.Module, found {type(net).__name__}. Open a file with halfstep.load."
+            f"expected an nn.Module, found {type(net).__name__}. Open files with halfstep.load."
         )
     if threads is not None and (type(threads) is not int or threads < 1):
         raise HalfstepError(f"threads is {threads!r}. Give a whole number from 1 up, or None.")
@@ -61,22 +62,8 @@ def compile(
         return Selection(reference, plan, capabilities, builders, survey)
 
     without_shapes = make_plan(find_layers(reference), policy, capabilities, training=False)
-    engine = Engine(reference, definition, without_shapes, select, target, threads)
-    if capabilities.card is not None:
-        _tell_of_fp32_arithmetic(engine.plan)
-    return engine
-
-
-def _tell_of_fp32_arithmetic(plan: Plan) -> None:
-    """Whoever has a GPU expects 16 bits of it, and should hear when the card has none to give."""
-    slow = (
-        layer.reason
-        for layer in plan.layers
-        if layer.emulated
-        or (layer.kernel == "fp32" and layer.asked.forward_math in ("auto", "tf32"))
-    )
-    if reason := next(slow, None):
-        warn(f"{reason}.")
+    tell_of_fp32_arithmetic(without_shapes, capabilities)
+    return Engine(reference, definition, without_shapes, select, target, threads)
 
 
 def _device(net: nn.Module, asked: str | torch.device | None) -> torch.device:

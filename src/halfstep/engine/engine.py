@@ -3,7 +3,7 @@
 import math
 import threading
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -132,6 +132,7 @@ class Engine:
 
     @contextmanager
     def _running(self) -> Iterator[None]:
+        kind = self.device.type
         # Buffers made in a caller's inference mode could not be written by a call outside it.
         with (
             self._lock,
@@ -139,7 +140,9 @@ class Engine:
             current(self.device),
             torch.inference_mode(False),
             torch.no_grad(),
-            torch.autocast(self.device.type, enabled=False),
+            torch.autocast(kind, enabled=False)
+            if torch.is_autocast_enabled(kind)
+            else nullcontext(),
         ):
             yield
 

@@ -47,7 +47,7 @@ class Selection:
         return not self._builders and not self._narrow()
 
     def repair(self, x: Any) -> None:
-        """Takes one step back, because the back end made infinity or NaN of `x` and FP32 did not."""
+        """Takes one step back: the back end made infinity or NaN of `x`, and FP32 did not."""
         if not self._promote_overflows(x):
             mismatch = first_mismatch(self.backend, self._reference, x, self._tolerance())
             place = f"layer {mismatch.layer}" if mismatch else "an output"

@@ -11,7 +11,7 @@ from halfstep.errors import HalfstepError
 from halfstep.formats.model import Weights
 from halfstep.graph.fold_batchnorm import fold_batchnorm, folded_product
 from halfstep.network.network import Network
-from halfstep.precision.runtime import install, runtime_of
+from halfstep.precision.runtime import uninstall
 
 
 def snapshot(model: nn.Module, device: torch.device) -> nn.Module:
@@ -29,7 +29,7 @@ def _check_finite(model: nn.Module) -> None:
     # Buffers other than statistics may be masks, which hold infinities on purpose.
     statistics = [(key, each) for key, each in model.named_buffers() if "running_" in key]
     for key, tensor in [*model.named_parameters(), *statistics]:
-        if isinstance(tensor, nn.parameter.UninitializedTensorMixin):
+        if nn.parameter.is_lazy(tensor):
             raise HalfstepError(f"tensor {key} has no values yet. Call the model once first.")
         if not tensor.is_floating_point() or not tensor.numel():
             continue
@@ -49,9 +49,8 @@ def _copy_of(model: nn.Module) -> nn.Module:
             f"{type(model).__name__} cannot be copied ({error}), and an engine needs its own "
             "weights. Remove the attribute that `copy.deepcopy` stops at."
         ) from None
-    if runtime_of(twin.float()):
-        install(twin, "fp32")  # In place of the plan that it was trained under.
-    return twin.eval()
+    uninstall(twin)
+    return twin.float().eval()
 
 
 def _fold_pairs(model: nn.Module) -> None:

@@ -12,6 +12,7 @@ from halfstep.engine.check import relative_error
 from halfstep.engine.compiler import compile
 from halfstep.errors import HalfstepError
 from halfstep.graph.graph import Shape
+from halfstep.graph.measures import targets_of
 from halfstep.measure.layers import inference_by_layer, training_by_layer
 from halfstep.measure.timing import Timing, Work, interleave
 from halfstep.measure.workloads import random_batch, random_images, steady_recipe
@@ -52,7 +53,8 @@ class Row:
         return self.speedup is None
 
     def as_json(self) -> dict[str, Any]:
-        found = {"precision": self.precision, **self.timing.as_json(), "speedup": self.speedup}
+        found: dict[str, Any] = {"precision": self.precision, **self.timing.as_json()}
+        found["speedup"] = self.speedup
         found |= {"emulated": self.emulated, "error": self.error, "kernels": self.kernels}
         if self.layers is not None:
             found["layers_ms"] = {name: seconds * 1e3 for name, seconds in self.layers.items()}
@@ -76,17 +78,19 @@ def compare(
     net: Network, precisions: Sequence[str], task: Task, progress: Progress = lambda *_: None
 ) -> list[Row]:
     """A row for FP32, and one for each other precision."""
-    if len(net.graph.inputs) != 1:
+    shapes = [
+        shape for name, shape in net.graph.inputs.items() if name not in targets_of(net.graph)
+    ]
+    if len(shapes) != 1:
         raise HalfstepError(
-            f"the model has {len(net.graph.inputs)} inputs, and only images can be made up for "
+            f"the model has {len(shapes)} inputs, and only one can be made up for "
             "it. Time it from Python, with inputs of your own."
         )
-    (shape,) = net.graph.inputs.values()
     names = list(dict.fromkeys(["fp32", *precisions]))
     contenders = {}
     for done, name in enumerate(names):
         progress(done / len(names) / 2, f"preparing {name}")
-        contenders[name] = (_training if task.train else _inference)(net, name, shape, task)
+        contenders[name] = (_training if task.train else _inference)(net, name, shapes[0], task)
     timings = interleave(
         {name: each.work for name, each in contenders.items()},
         seconds=task.seconds * len(names),

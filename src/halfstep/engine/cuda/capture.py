@@ -106,6 +106,7 @@ def current(device: torch.device) -> AbstractContextManager[object]:
 def upload(x: Tensor, device: torch.device) -> Tensor:
     """`x` on `device`. The host does not wait for a copy to a GPU."""
     if x.device.type == "cpu" and device.type == "cuda":
+        dense = x if x.is_contiguous(memory_format=torch.channels_last) else x.contiguous()
         # PyTorch keeps a pinned block out of reuse until the copy from it has finished.
-        return x.pin_memory().to(device, non_blocking=True)
+        return dense.pin_memory().to(device, non_blocking=True)
     return x.to(device)

@@ -1,5 +1,6 @@
 """What a GPU runs for one network: plain data, from a pure function of graph, plan and card."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from halfstep.graph import ops
@@ -52,11 +53,12 @@ def make_program(graph: Graph, plan: Plan, card: Card, triton: bool) -> Program:
         op, sources = step.node.op, [shapes[name] for name in step.node.inputs]
         operands, math, storage = _formats(plan[step.node.name], card)
         arriving = paddings.get(step.node.inputs[0], 0) if sources else 0
+        widths: Sequence[int | None]
         groups, one_pass = 1, False
         if isinstance(op, ops.Conv):
             align = card.tensor_cores and math != "fp32"
             width, padding, groups = _convolution(op, step.after, sources[0][0], arriving, align)
-            widths: list[int | None] = [width, op.filters + padding][: len(step.reads)]
+            widths = [width, op.filters + padding][: len(step.reads)]
             functions = {op.activation.function, step.after.function}
             one_pass = triton and card.triton and functions <= set(ACTIVATIONS)
         else:
