@@ -63,7 +63,8 @@ def _wording(label: Label) -> str:
     letters = unicodedata.normalize("NFKD", label.name)
     name = "".join(letter for letter in letters if not unicodedata.combining(letter))
     score = f"{label.score:.0%}" if 0 <= label.score <= 1 else f"{label.score:.3g}"
-    return f"{name if name.isascii() else f'class {label.class_id}'} {score}"
+    name = name if name.isascii() else f"class {label.class_id}"
+    return f"{name}: {score}" if name[-1:].isdigit() else f"{name} {score}"
 
 
 class _Canvas:
