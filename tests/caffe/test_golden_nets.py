@@ -1,22 +1,11 @@
 """Forward results and gradients against those of BVLC Caffe."""
 
-import numpy as np
 import pytest
 import torch
 
 import halfstep
 from halfstep.formats.caffe.caffemodel import read_caffemodel
 from halfstep.policy import Policy
-
-
-def arrays(folder, prefix):
-    paths = folder.glob(f"{prefix}.*.npy")
-    return {path.name[len(prefix) + 1 : -4]: torch.from_numpy(np.load(path)) for path in paths}
-
-
-@pytest.fixture
-def golden(shared):
-    return shared / "golden" / "caffe"
 
 
 @pytest.mark.parametrize(
@@ -34,7 +23,7 @@ def golden(shared):
     ],
 )
 @pytest.mark.parametrize("through", [None, ".safetensors", ".caffemodel"])
-def test_every_blob_matches_caffe(golden, tmp_path, case, net, weights, through):
+def test_every_blob_matches_caffe(golden, arrays, tmp_path, case, net, weights, through):
     folder = golden / case
     model = halfstep.load(folder / f"{net}.prototxt", folder / f"{weights}.caffemodel")
     if through == ".safetensors":
@@ -52,7 +41,7 @@ def test_every_blob_matches_caffe(golden, tmp_path, case, net, weights, through)
 
 
 @pytest.mark.parametrize("case", ["fwd_conv", "fwd_pool_lrn", "fwd_elementwise", "legacy_v1"])
-def test_declared_shapes_are_those_computed(golden, case):
+def test_declared_shapes_are_those_computed(golden, arrays, case):
     model = halfstep.load(golden / case / "deploy.prototxt")
     shapes = model.graph.shapes()
     for name, value in arrays(golden / case, "out").items():
@@ -65,7 +54,7 @@ def test_declared_shapes_are_those_computed(golden, case):
 @pytest.mark.parametrize(
     "case", ["fwd_conv", "fwd_elementwise", "fwd_loss", "legacy_v1", "nvcaffe_fp16"]
 )
-def test_engines_give_the_outputs_in_name_order(golden, case, precision, tolerance):
+def test_engines_give_the_outputs_in_name_order(golden, arrays, case, precision, tolerance):
     folder = golden / case
     model = halfstep.load(folder / "deploy.prototxt", folder / "model.caffemodel")
     inputs, expected = arrays(folder, "in"), arrays(folder, "out")
@@ -77,7 +66,7 @@ def test_engines_give_the_outputs_in_name_order(golden, case, precision, toleran
         torch.testing.assert_close(output, expected[name], rtol=tolerance, atol=tolerance, msg=name)
 
 
-def test_loss_gradients_match_caffe(golden):
+def test_loss_gradients_match_caffe(golden, arrays):
     folder = golden / "fwd_loss"
     model = halfstep.load(folder / "deploy.prototxt", folder / "model.caffemodel")
     expected, weights = arrays(folder, "grad"), model.definition.recipe.losses
@@ -89,7 +78,7 @@ def test_loss_gradients_match_caffe(golden):
         torch.testing.assert_close(gradient, expected[name], rtol=1e-5, atol=1e-6, msg=name)
 
 
-def test_raw_data_is_read_bit_for_bit(golden):
+def test_raw_data_is_read_bit_for_bit(golden, arrays):
     folder = golden / "nvcaffe_fp16"
     layers = read_caffemodel(folder / "model.caffemodel")
     for key, expected in arrays(folder, "weight").items():
@@ -99,7 +88,7 @@ def test_raw_data_is_read_bit_for_bit(golden):
         assert blob.numpy().tobytes() == expected.numpy().tobytes()
 
 
-def test_an_fp16_net_runs_by_its_own_settings(golden):
+def test_an_fp16_net_runs_by_its_own_settings(golden, arrays):
     folder = golden / "nvcaffe_fp16"
     model = halfstep.load(folder / "deploy.prototxt", folder / "model.caffemodel")
     engine = halfstep.compile(model)

@@ -14,6 +14,7 @@ import click
 from halfstep import __version__
 from halfstep.cli.console import note
 from halfstep.errors import HalfstepError, HalfstepWarning
+from halfstep.training.interruption import Interrupted
 
 # The summaries live here so that listing the commands imports none of them, nor PyTorch.
 COMMANDS = {
@@ -25,6 +26,7 @@ COMMANDS = {
     "bench": ("bench", "Time a model in several precisions."),
     "doctor": ("doctor", "Measure what this machine can speed up."),
     "darknet": ("darknet", "Run with the words and flags of the darknet program."),
+    "caffe": ("caffe", "Run with the commands and flags of the caffe program."),
 }
 
 USER_MISTAKE = 2
@@ -94,6 +96,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     except HalfstepError as error:
         note(f"error: {error}", style="red")
         return USER_MISTAKE
+    except Interrupted as stop:
+        note(f"Stopped by {stop}.")
+        return stop.exit_code
     except (KeyboardInterrupt, click.Abort):
         note("Interrupted.")
         return INTERRUPTED

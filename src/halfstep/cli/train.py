@@ -18,7 +18,7 @@ _COUNT = click.IntRange(min=1)
 
 @click.command("train")
 @click.argument("model")
-@click.argument("data")
+@click.argument("data", required=False)
 @options.weights
 @click.option("--epochs", type=_COUNT, metavar="N", help="Passes over the training images.")
 @click.option(
@@ -60,7 +60,7 @@ _COUNT = click.IntRange(min=1)
 @click.option(
     "--save-precision",
     type=click.Choice(["fp32", "fp16", "bf16"]),
-    help="What model.safetensors stores.  [default: fp32]",
+    help="What model.safetensors and model.caffemodel store.  [default: fp32]",
 )
 @click.option("--graph", is_flag=True, help="Replay the network as CUDA graphs.")
 @options.names
@@ -81,8 +81,10 @@ def command(
 ) -> None:
     """Train MODEL on DATA into a run folder.
 
-    MODEL is a Darknet .cfg, a Halfstep .safetensors, mlp or cnn. It is resized to the classes of
-    DATA. Ctrl-C saves a checkpoint, from which the same command with --resume goes on exactly.
+    MODEL is a Darknet .cfg, a Caffe solver, a Halfstep .safetensors, mlp or cnn. It is resized to
+    the classes of DATA. Without DATA, a Caffe net reads its own data layers.
+
+    Ctrl-C saves a checkpoint, from which the same command with --resume goes on exactly.
     """
     from halfstep.training.interruption import Interrupted
     from halfstep.training.run import open_run
@@ -101,9 +103,9 @@ def command(
         _introduce(run, resume)
         try:
             _train(run)
-        except Interrupted as stop:
-            note(f"Stopped by {stop}, and saved. To go on, add --out {folder.path} --resume.")
-            context.exit(stop.exit_code)
+        except Interrupted:
+            note(f"Saved a checkpoint. To go on from it, add --out {folder.path} --resume.")
+            raise
         with progress("evaluating") as bar:
             evaluation = run.finish(bar)
     if as_json:
@@ -178,6 +180,9 @@ def _conclude(run: "Run", evaluation: "Evaluation") -> None:
     show(
         f"wrote {run.folder.model}" + (f", and for Darknet {', '.join(darknet)}" if darknet else "")
     )
+    if run.folder.caffemodel.exists():
+        stored = "FLOAT16" if run.start.request.save_precision == "fp16" else "FLOAT"
+        show(f"wrote {run.folder.caffemodel}, with {stored} weights")
 
 
 def _as_json(run: "Run", evaluation: "Evaluation") -> dict[str, Any]:
@@ -186,7 +191,7 @@ def _as_json(run: "Run", evaluation: "Evaluation") -> dict[str, Any]:
         "weights": run.folder.model,
         "iterations": evaluation.iteration,
         "metrics": evaluation.scores.as_json(),
-        "precision": run.start.request.precision,
+        "precision": str(run.learner.stepper.plan.policy),
         "bytes_per_parameter": run.learner.stepper.bytes_per_parameter,
         "training": run.whole.as_json(),
     }

@@ -7,6 +7,7 @@ from torch import nn
 
 from halfstep.engine.builders import builders_for, with_packed_weights
 from halfstep.engine.engine import Engine
+from halfstep.engine.exported import exported_builders
 from halfstep.engine.probes import survey_graph, survey_module
 from halfstep.engine.selection import Selection
 from halfstep.engine.snapshot import snapshot
@@ -54,7 +55,8 @@ def compile(
             survey = survey_graph(reference.graph, target)
             builders = builders_for(reference, capabilities, target)
         else:
-            survey, builders = survey_module(reference, x), []
+            survey = survey_module(reference, x)
+            builders = exported_builders(reference, survey, policy, capabilities)
         layers = find_layers(reference, survey.shapes)
         plan = make_plan(layers, policy, capabilities, training=False)
         if builders:

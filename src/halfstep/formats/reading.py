@@ -7,8 +7,10 @@ from pathlib import Path
 from halfstep.errors import HalfstepError, warn
 from halfstep.files import StrPath
 from halfstep.formats.builtin import BUILTIN
-from halfstep.formats.caffe.caffemodel import Layers, matched, read_caffemodel
-from halfstep.formats.caffe.prototxt import model_of, read_prototxt
+from halfstep.formats.caffe.caffemodel import matched, read_caffemodel
+from halfstep.formats.caffe.prototxt import is_solver, model_of, read_prototxt
+from halfstep.formats.caffe.solver import named_weights
+from halfstep.formats.caffe.text import Text
 from halfstep.formats.darknet.cfg import Cfg, read_cfg
 from halfstep.formats.darknet.weights import read_weights
 from halfstep.formats.model import Definition, Weights, layer_of
@@ -32,16 +34,23 @@ def read(
 
     `sample` is the input's shape for a model that leaves it to its data.
     """
-    is_caffemodel = weights is not None and _is_caffemodel(weights, model)
-    layers = read_caffemodel(weights) if weights and is_caffemodel else {}
-    cfg, stored = _read_definition(model, layers, sample)
+    prototxt = read_prototxt(model) if _suffix(model) in _PROTOTXT and Path(model).is_file() else None
+    caffemodels = _caffemodels(weights, prototxt)
+    layers = {name: blobs for path in caffemodels for name, blobs in read_caffemodel(path).items()}
+    saved = read_model(weights) if weights and _suffix(weights) == ".safetensors" else None
+    if prototxt:
+        sample = sample or (saved and next(iter(saved[0].graph.inputs.values())))
+        cfg, stored = Cfg(model_of(prototxt, layers, sample).definition), None
+    else:
+        cfg, stored = _read_definition(model)
     definition = cfg.definition
-    if weights is not None and _suffix(weights) == ".safetensors":
-        origin, stored = read_model(weights)
+    if weights is not None and saved:
+        origin, stored = saved
         _check_same_model(origin.graph, definition.graph, weights, any_classes=classes is not None)
         if class_count(origin.graph) == class_count(definition.graph):
             definition = replace(definition, names=origin.names or definition.names)
-    elif weights is not None and is_caffemodel:
+    elif caffemodels:
+        weights = ", ".join(map(str, caffemodels))
         resizable = _sized_by_classes(definition.graph) if classes is not None else ()
         stored = Weights(matched(layers, definition, weights, resizable))
     elif weights is not None:
@@ -64,9 +73,12 @@ def _suffix(path: StrPath) -> str:
     return Path(path).suffix.lower()
 
 
-def _is_caffemodel(weights: StrPath, model: StrPath) -> bool:
-    by_model = _suffix(model) in _PROTOTXT and _suffix(weights) != ".safetensors"
-    return by_model or _suffix(weights) == ".caffemodel"
+def _caffemodels(weights: StrPath | None, prototxt: Text | None) -> list[StrPath]:
+    """A solver may name its own."""
+    if weights is None:
+        return list(named_weights(prototxt)) if prototxt and is_solver(prototxt) else []
+    by_model = prototxt is not None and _suffix(weights) != ".safetensors"
+    return [weights] if by_model or _suffix(weights) == ".caffemodel" else []
 
 
 def _sized_by_classes(graph: Graph) -> set[str]:
@@ -77,9 +89,7 @@ def _sized_by_classes(graph: Graph) -> set[str]:
     return {key for key, shape in graph.tensors().items() if shape != wider[key]}
 
 
-def _read_definition(
-    model: StrPath, layers: Layers, sample: Shape | None
-) -> tuple[Cfg, Weights | None]:
+def _read_definition(model: StrPath) -> tuple[Cfg, Weights | None]:
     suffix = _suffix(model)
     if str(model) in BUILTIN:
         return Cfg(BUILTIN[str(model)]), None
@@ -94,8 +104,6 @@ def _read_definition(
             f"{model}: Darknet weights do not describe their network. Give the .cfg as the model, "
             "and this file as its weights."
         )
-    if suffix in _PROTOTXT:
-        return Cfg(model_of(read_prototxt(model), layers, sample).definition), None
     if suffix == ".caffemodel":
         raise HalfstepError(
             f"{model}: a caffemodel cannot be the model by itself. Give its .prototxt as the "

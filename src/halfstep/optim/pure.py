@@ -77,7 +77,7 @@ class PureUpdate:
         else:
             copy = parameter.detach().float()
         copy.grad = parameter.grad.float() * gradient_factor
-        self.optimizer.state[copy] = _unpacked(state)
+        self.optimizer.state[copy] = unpacked(state)
         return copy
 
     def _narrow(
@@ -97,7 +97,7 @@ def widen_state(optimizer: Optimizer) -> None:
     """Gives each FP32 parameter ordinary FP32 state, whatever it was trained in before."""
     for parameter, state in optimizer.state.items():
         if isinstance(parameter, Tensor) and parameter.dtype == torch.float32:
-            optimizer.state[parameter] = _unpacked(state)
+            optimizer.state[parameter] = unpacked(state)
 
 
 def _packed(state: State, parameter: Tensor, generator: torch.Generator) -> State:
@@ -117,7 +117,7 @@ def _packed(state: State, parameter: Tensor, generator: torch.Generator) -> Stat
     return packed
 
 
-def _unpacked(packed: State) -> State:
+def unpacked(packed: State) -> State:
     state = {}
     for key, value in packed.items():
         if key == _REMAINDER or key.removesuffix(_EXPONENT) in packed.keys() - {key}:

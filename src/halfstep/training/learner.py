@@ -1,7 +1,7 @@
 """A network in training: its update rule, objective and precision, and one update at a time."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict, dataclass, field
 from functools import partial
 from itertools import compress
 from typing import Any
@@ -11,6 +11,7 @@ from torch import Tensor
 
 from halfstep.data.loader import Batch
 from halfstep.engine.compiler import compile
+from halfstep.engine.cuda.capture import fastest_convolutions
 from halfstep.engine.engine import Engine
 from halfstep.errors import warn
 from halfstep.formats.model import Weights
@@ -20,7 +21,9 @@ from halfstep.precision.stepper import StepResult, prepare
 from halfstep.recipe import Recipe
 from halfstep.training.average import Average
 from halfstep.training.objective import objective_of
+from halfstep.training.plateau import Plateau
 from halfstep.training.schedule import rate_at
+from halfstep.training.solver_rule import SolverRule
 from halfstep.training.update_rule import UpdateRule
 from halfstep.training.warm_statistics import WarmStatistics
 
@@ -39,6 +42,8 @@ class Lesson:
     """Of a classifier, before the update."""
     skipped: tuple[str, ...] = ()
     """The files for which the batch could not be learned from."""
+    measures: Mapping[str, Tensor] = field(default_factory=dict)
+    """`Score.measures` of the last pass, still on the device."""
 
 
 class Learner:
@@ -59,9 +64,15 @@ class Learner:
         self.iteration = 0
         """Batches done, skipped ones included."""
         self._policy = network.definition.precision(precision)
-        self._objective = objective_of(network.graph)
-        self._rule = UpdateRule(network, recipe, fused=self._policy.weight_type == "fp32")
-        self.stepper = prepare(network, self._rule.optimizer, self._policy)
+        self._objective = objective_of(network.graph, recipe.losses)
+        self.rule: UpdateRule | SolverRule
+        if recipe.solver:
+            self.rule = SolverRule(network, recipe, recipe.solver)
+        else:
+            self.rule = UpdateRule(network, recipe, fused=self._policy.weight_type == "fp32")
+        clip_norm = recipe.solver.clip_norm if recipe.solver else None
+        self.stepper = prepare(network, self.rule.optimizer, self._policy, clip_norm=clip_norm)
+        self.plateau = Plateau()
         self.average = Average(network, recipe.ema, recipe.iterations)
         self._statistics = WarmStatistics(network, recipe.subdivisions)
         self._graph = graph
@@ -71,13 +82,15 @@ class Learner:
         """One update, or none if the batch is bad. If it raises, nothing has changed."""
         update, recipe = self.iteration + 1, self.recipe
         rate = rate_at(recipe.schedule, update, recipe.iterations, self.seed)
-        if self._rule.before(update, rate) | self._statistics.before(update):
+        rate = max(rate * self.plateau.factor(recipe.schedule), recipe.schedule.floor)
+        if self.rule.before(update, rate) | self._statistics.before(update):
             self._forward = self._new_forward()
         self._reseed(update)
 
         images = batch.images.to(self.device, non_blocking=True)
-        size, share = (images.shape[2], images.shape[3]), len(images) // recipe.subdivisions
+        size, share = (images.shape[-2], images.shape[-1]), len(images) // recipe.subdivisions
         correct: dict[int, Tensor] = {}
+        measures: dict[str, Tensor] = {}
 
         def one_pass(start: int) -> Tensor:
             rows = slice(start, start + share)
@@ -85,22 +98,26 @@ class Learner:
             score = self._objective(
                 values, batch.targets[rows], size, self.network.seen + rows.stop
             )
+            measures.update(score.measures)
             if score.correct is not None:
                 # By pass, so that a replay overwrites it. It arrives while the step waits anyway.
                 correct[start] = score.correct.to("cpu", non_blocking=True)
-            return self._rule.with_idle_weights(score.loss / share)
+            return self.rule.with_idle_weights(score.loss / share)
 
-        result = self.stepper.step([partial(one_pass, at) for at in range(0, len(images), share)])
+        with fastest_convolutions():
+            result = self.stepper.step([partial(one_pass, at) for at in range(0, len(images), share)])
         self.iteration = update
         self.network.seen += len(images)
         if not result.applied:
             files = _spoiled_sources(batch)
             warn(f"iteration {update}: skipped the batch for bad data in {', '.join(files)}.")
             return Lesson(result, None, rate, len(images), size, skipped=files)
-        self._rule.after()
+        self.rule.after()
         self.average.follow(update)
         right = sum(map(int, correct.values())) if correct else None
-        return Lesson(result, result.loss / self._objective.terms, rate, len(images), size, right)
+        loss = result.loss / self._objective.terms
+        self.plateau.follow(recipe.schedule, update, loss)
+        return Lesson(result, loss, rate, len(images), size, right, measures=measures)
 
     def engine(self, weights: Weights) -> Engine:
         """These weights in the run's precision, to evaluate. It shares nothing with the network."""
@@ -114,12 +131,13 @@ class Learner:
 
     def state(self) -> dict[str, Any]:
         """All that an exact continuation needs beside the weights: tensors and JSON values."""
-        return {"stepper": self.stepper.state_dict(), "average": self.average.tensors}
+        return {"stepper": self.stepper.state_dict(), "average": self.average.tensors, "plateau": asdict(self.plateau)}
 
     def restore(self, iteration: int, state: dict[str, Any]) -> None:
         self.iteration = iteration
         self.stepper.load_state_dict(state["stepper"])
         self.average.load(state["average"])
+        self.plateau = Plateau(**state.get("plateau", {}))
 
     def _new_forward(self) -> Callable[[Tensor, tuple[str, ...]], Sequence[Tensor]]:
         if not self._graph:

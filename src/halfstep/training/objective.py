@@ -4,8 +4,8 @@ Darknet prints a cost and propagates a Δ that is not that cost's gradient. A lo
 cost as its value and minus Δ as its gradient. Everything is computed in FP32.
 """
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from math import prod
 from typing import Protocol
 
@@ -15,11 +15,14 @@ from torch import Tensor
 from halfstep.detection.head_inputs import HeadInputs
 from halfstep.detection.loss import head_loss
 from halfstep.detection.ssd_loss import why_untrainable
-from halfstep.errors import HalfstepError
+from halfstep.errors import HalfstepError, warn
+from halfstep.graph.classes import class_count
 from halfstep.graph.graph import Graph
 from halfstep.graph.heads import Grid, heads_of
+from halfstep.graph.measures import Measure
 from halfstep.graph.ops import Cost, Softmax
 from halfstep.graph.ssd import Ssd
+from halfstep.training.declared import Declared
 
 _MASKED = -1234
 """The target that a `masked` cost ignores."""
@@ -33,6 +36,8 @@ class Score:
     """Summed over the images and over the objective's terms."""
     correct: Tensor | None = None
     """How many images a classifier got right, as an integer."""
+    measures: Mapping[str, Tensor] = field(default_factory=dict)
+    """The values of the graph's own losses and scores, by node."""
 
 
 class Objective(Protocol):
@@ -47,8 +52,31 @@ class Objective(Protocol):
     ) -> Score: ...
 
 
-def objective_of(graph: Graph) -> Objective:
-    return Detection(graph) if heads_of(graph) else Classification(graph)
+def objective_of(graph: Graph, losses: Mapping[str, float] | None = None) -> Objective:
+    """`losses` are those of `Recipe.losses`."""
+    if not heads_of(graph):
+        return WeightedLosses(graph, losses) if losses else Classification(graph)
+    if losses:
+        warn(f"only the detection head is trained, not the loss of {', '.join(losses)}.")
+    return Detection(graph)
+
+
+class WeightedLosses:
+    """The sum of the nodes that the model marks as losses. Its gradient is the true one."""
+
+    def __init__(self, graph: Graph, weights: Mapping[str, float]) -> None:
+        measures = [node for node in graph.nodes if isinstance(node.op, Measure)]
+        self._weights = weights
+        self._declared = Declared(graph, [*weights, *(node.name for node in measures)])
+        self.nodes, self.terms, self.classes = self._declared.nodes, 1, class_count(graph)
+
+    def __call__(
+        self, values: Sequence[Tensor], targets: Tensor, input_size: tuple[int, int], seen: int
+    ) -> Score:
+        found = self._declared(values, targets)
+        first, *others = (weight * found[name].sum() for name, weight in self._weights.items())
+        measures = {name: value.detach() for name, value in found.items()}
+        return Score(sum(others, first) * len(targets), measures=measures)
 
 
 class Detection:

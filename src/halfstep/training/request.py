@@ -15,7 +15,7 @@ class Request:
     """None leaves a setting to the model, or to a rule of thumb."""
 
     model: str
-    data: str
+    data: str | None = None
     weights: str | None = None
     names: tuple[str, ...] | None = None
     precision: str | None = None
@@ -38,12 +38,11 @@ class Request:
     @classmethod
     def resuming(cls, earlier: Mapping[str, Any], given: Mapping[str, Any]) -> Self:
         """The request that a checkpoint recorded, with the settings that are given anew."""
-        for name in ("precision", "seed"):
-            if given.get(name, earlier[name]) != earlier[name]:
-                raise HalfstepError(
-                    f"--{name} is {given[name]}, but the run was started with {earlier[name]}. "
-                    "Leave it out, or start a new run with the checkpoint as --weights."
-                )
+        if given.get("seed", earlier["seed"]) != earlier["seed"]:
+            raise HalfstepError(
+                f"--seed is {given['seed']}, but the run was started with {earlier['seed']}. "
+                "Leave it out, or start a new run with the checkpoint as --weights."
+            )
         if "epochs" in given or "iterations" in given:
             earlier = {**earlier, "epochs": None, "iterations": None}
         return cls(**{**earlier, **given})

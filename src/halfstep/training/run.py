@@ -112,8 +112,12 @@ class Run:
 
     def finish(self, progress: Progress | None = None) -> Evaluation:
         """Writes the model's files, and scores the weights as they are stored there."""
-        self.learner.network.save(self.folder.model, self.start.request.save_precision)
-        _write_darknet_files(self.folder, self.learner.network)
+        network, precision = self.learner.network, self.start.request.save_precision
+        network.save(self.folder.model, precision)
+        if network.definition.layout:
+            network.save(self.folder.caffemodel, "fp16" if precision == "fp16" else "fp32")
+        else:
+            _write_darknet_files(self.folder, network)
         evaluation = self._evaluate(read_model(self.folder.model)[1], progress)
         self._log.write("end", self.learner.iteration, training=self.whole.as_json())
         return evaluation

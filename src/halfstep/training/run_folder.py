@@ -37,6 +37,10 @@ class RunFolder:
         """The .cfg, the .weights and the .names."""
         return tuple(self.model.with_suffix(suffix) for suffix in _DARKNET_SUFFIXES)
 
+    @property
+    def caffemodel(self) -> Path:
+        return self.model.with_suffix(".caffemodel")
+
     def checkpoint(self, iteration: int) -> Path:
         return self.path / "checkpoints" / f"{iteration:08d}.safetensors"
 
@@ -55,7 +59,7 @@ class RunFolder:
 
     def contents(self) -> list[Path]:
         """What is there of the files that a run writes."""
-        files = [self.log, self.plan, self.model, *self.darknet_files]
+        files = [self.log, self.plan, self.model, self.caffemodel, *self.darknet_files]
         return [path for path in files if path.exists()] + self.checkpoints()
 
     @contextmanager

@@ -13,11 +13,19 @@ then be continued as if it had never stopped."""
 
 def rate_at(schedule: Schedule, update: int, last: int, seed: int = 0) -> float:
     """The rate of update number `update`, counted from 1, in a run that ends with `last`."""
+    return max(_unfloored(schedule, update - 1 + schedule.counts_from, last, seed), schedule.floor)
+
+
+def _unfloored(schedule: Schedule, update: int, last: int, seed: int) -> float:
     if update < schedule.burn_in:
-        return schedule.rate * (update / schedule.burn_in) ** schedule.power
+        power = schedule.power if schedule.burn_in_power is None else schedule.burn_in_power
+        start = schedule.burn_in_from
+        return start + (schedule.rate - start) * (update / schedule.burn_in) ** power
     match schedule.policy:
-        case "constant":
+        case "constant" | "plateau":  # The learner, which sees the loss, makes a plateau's cuts.
             return schedule.rate
+        case "inv":
+            return schedule.rate * (1 + schedule.gamma * update) ** -schedule.power
         case "steps":
             rate = schedule.rate
             for step, scale in zip(schedule.steps, schedule.scales, strict=False):
@@ -35,7 +43,8 @@ def rate_at(schedule: Schedule, update: int, last: int, seed: int = 0) -> float:
                 schedule.rate * (1 - math.tanh(schedule.gamma * (update - schedule.step) / 2)) / 2
             )
         case "poly":
-            return schedule.rate * max(0.0, 1 - update / last) ** schedule.power
+            left = max(0.0, 1 - update / last) ** schedule.power
+            return schedule.floor + (schedule.rate - schedule.floor) * left
         case "random":
             return schedule.rate * random.Random(f"{seed} {update}").random() ** schedule.power
         case "sgdr":
@@ -74,7 +83,9 @@ def fitted(recipe: Recipe, iterations: int) -> Recipe:
     burn_in = min(old.burn_in, max(length // 4, moved(old.burn_in) if written else 0))
     new = replace(old, burn_in=burn_in)
     match old.policy:
-        case "steps":
+        case "inv":
+            new = replace(new, gamma=old.gamma / ratio)
+        case "steps" | "plateau":
             new = replace(new, steps=tuple(map(moved, old.steps)))
         case "step":
             new = replace(new, step=moved(old.step))

@@ -1,5 +1,6 @@
 """From a request to a learner that is ready: a new one, or one taken up from a checkpoint."""
 
+import warnings
 from dataclasses import dataclass, replace
 
 import torch
@@ -7,8 +8,8 @@ import torch
 from halfstep.data.names import renumbered
 from halfstep.data.samples import DataSet
 from halfstep.data.sources import open_for_training
-from halfstep.errors import HalfstepError, warn
-from halfstep.formats.model import Definition
+from halfstep.errors import HalfstepError, HalfstepWarning, warn
+from halfstep.formats.model import Definition, Weights
 from halfstep.graph.classes import class_count, with_classes
 from halfstep.network.loading import read_named
 from halfstep.network.network import Network
@@ -16,6 +17,7 @@ from halfstep.training.checkpoint import Checkpoint, newest_intact
 from halfstep.training.fresh_heads import calm_fresh_heads
 from halfstep.training.learner import Learner
 from halfstep.training.loop import check_task
+from halfstep.training.model_data import own_data, sample_shape
 from halfstep.training.request import Request
 from halfstep.training.run_folder import RunFolder
 from halfstep.training.schedule import fitted
@@ -51,15 +53,12 @@ def checkpoint_in(folder: RunFolder, resume: bool) -> Checkpoint | None:
 
 def begin(request: Request, device: torch.device, graph: bool) -> Start:
     """The schedule starts at its beginning, whatever the weights have been through."""
-    written, _ = read_named(request.model)
-    training, held_out = open_for_training(request.data, request.names)
-    check_task(written.graph, training)
-    written, weights = read_named(request.model, request.weights, classes=len(training.names))
-    if weights and request.names is None and sorted(written.names) == sorted(training.names):
-        # The weights already know these classes, perhaps in another order.
-        training, held_out = (
-            renumbered(part, written.names, request.data) for part in (training, held_out)
-        )
+    if request.data is None:
+        written, weights = read_named(request.model, request.weights, request.names)
+        training, held_out = own_data(written, request.model)
+        check_task(written.graph, training)
+    else:
+        written, weights, training, held_out = _fitted_to_data(request, request.data)
     torch.manual_seed(request.seed)
     network = Network(_definition(written, request, training), weights)
     network.seen = 0
@@ -68,18 +67,39 @@ def begin(request: Request, device: torch.device, graph: bool) -> Start:
     return Start(request, _learner(network, request, last, device, graph), training, held_out, last)
 
 
+def _fitted_to_data(
+    request: Request, data: str
+) -> tuple[Definition, Weights | None, DataSet, DataSet]:
+    # A mistake in the model shows before the data is read. The second reading repeats the warnings.
+    with warnings.catch_warnings(action="ignore", category=HalfstepWarning):
+        written, _ = read_named(request.model)
+    training, held_out = open_for_training(data, request.names)
+    check_task(written.graph, training)
+    sample = sample_shape(training) if written.recipe.training_feed else None
+    written, weights = read_named(
+        request.model, request.weights, classes=len(training.names), sample=sample
+    )
+    if weights and request.names is None and sorted(written.names) == sorted(training.names):
+        # The weights already know these classes, perhaps in another order.
+        training, held_out = (renumbered(part, written.names, data) for part in (training, held_out))
+    return written, weights, training, held_out
+
+
 def take_up(checkpoint: Checkpoint, request: Request, device: torch.device, graph: bool) -> Start:
     """The model's file is read again, so that a corrected schedule takes effect."""
     saved = checkpoint.definition
-    written, _ = read_named(request.model)
-    training, held_out = open_for_training(request.data, saved.names)
+    written, _ = read_named(request.model, sample=next(iter(saved.graph.inputs.values())))
+    if request.data is None:
+        training, held_out = own_data(replace(written, names=saved.names), request.model)
+    else:
+        training, held_out = open_for_training(request.data, saved.names)
     check_task(saved.graph, training)
     if class_count(written.graph) != len(saved.names):
         written = replace(written, graph=with_classes(written.graph, len(saved.names)))
     definition = _definition(written, request, training)
     _check_same_run(definition, saved, request)
     if len(training) != (before := checkpoint.state["images"]):
-        warn(f"{request.data}: it has {len(training)} training images now, and had {before}.")
+        warn(f"{request.data or request.model}: it has {len(training)} training images now, and had {before}.")
 
     last = request.length(definition.recipe, len(training))
     if last < checkpoint.iteration:
@@ -105,12 +125,18 @@ def _learner(
     return Learner(network, recipe, request.precision, device, seed=request.seed, graph=graph)
 
 
+def _method(definition: Definition) -> str | None:
+    return definition.recipe.solver.method if definition.recipe.solver else None
+
+
 def _check_same_run(now: Definition, saved: Definition, request: Request) -> None:
     """The optimiser's state and the place in the data mean nothing under other essentials."""
     essentials = {
         "network": (now.graph, saved.graph),
         "batch size": (now.recipe.batch, saved.recipe.batch),
         "update rule": (now.recipe.update, saved.recipe.update),
+        "solver type": (_method(now), _method(saved)),
+        "set of multipliers": (now.recipe.multipliers, saved.recipe.multipliers),
         "training of single layers": (now.recipe.layers, saved.recipe.layers),
     }
     for what, (new, old) in essentials.items():

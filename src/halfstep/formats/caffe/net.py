@@ -43,7 +43,8 @@ class Net:
     """The node of each blob that no layer reads, in name order: what Caffe reports."""
     batches: Mapping[str, int]
     """The first axis of each input."""
-    data: tuple[DataLayer, ...]
+    layers: tuple[tuple[str, tuple[str, ...]], ...]
+    """Each layer that computes something, and its nodes."""
 
 
 class UnknownSizeError(Exception):
@@ -108,7 +109,8 @@ def build_net(net: Text, state: State, hints: Hints) -> Net:
         layout=parameters.layout,
     )
     batches = {name: shape[0] for name, shape in inputs.items()}
-    return Net(definition, results, batches, tuple(wiring.data))
+    layers = [(each.spec.name, tuple(n.name for n in each.nodes)) for each in wiring.layers]
+    return Net(definition, results, batches, tuple(each for each in layers if each[1]))
 
 
 class _Wiring:

@@ -1,7 +1,7 @@
 """A solver file: the nets that it names, and its settings as a recipe."""
 
 from dataclasses import dataclass, replace
-from pathlib import PureWindowsPath
+from pathlib import Path, PureWindowsPath
 from typing import Any, get_args
 
 from halfstep.errors import HalfstepError
@@ -20,7 +20,7 @@ _REGULARIZATIONS: dict[str, Any] = {"L2": "l2", "L1": "l1", "WD": "decoupled"}
 _LEAST = {
     **dict.fromkeys(("iter_size", "average_loss"), 1),
     **dict.fromkeys(("base_lr", "max_iter", "display", "snapshot", "test_interval"), 0),
-    **dict.fromkeys(("weight_decay", "delta", "gamma", "power", "min_lr", "rampup_lr"), 0),
+    **dict.fromkeys(("weight_decay", "delta", "power", "min_lr", "rampup_lr"), 0),
     **dict.fromkeys(("rampup_interval", "larc_eta", "momentum_power", "weight_decay_power"), 0),
 }
 
@@ -59,8 +59,18 @@ def testing_net(solver: Text, index: int) -> NetUse:
     return NetUse(text, state.merged(spec.test_state[index]) if spec.test_state else state)
 
 
+def named_weights(solver: Text) -> list[Path]:
+    """The caffemodels that the solver itself starts from."""
+    paths = []
+    for written in (name.strip() for line in solver.message.weights for name in line.split(",")):
+        if (path := find_file(written, solver.path.parent)) is None:
+            solver.fail(f"cannot find the weights {written}. Correct the path.", "weights")
+        paths.append(path)
+    return paths
+
+
 class MissingNetError(HalfstepError):
-    pass
+    """A solver names a net that is not there."""
 
 
 def _net(solver: Text, field: str, index: int | None = None) -> Text:
@@ -110,6 +120,8 @@ def _schedule(solver: Text) -> Schedule:
     policy = _RATE_POLICIES[_choice(solver, "lr_policy", _RATE_POLICIES)]
     if policy == "step" and spec.stepsize < 1:
         solver.fail("the step policy needs a stepsize of 1 or more. Add it.", "lr_policy")
+    if spec.gamma < 0 and policy != "sigmoid":
+        solver.fail(f"gamma is {spec.gamma:g}. Give 0 or more for this policy.", "gamma")
     steps = list(spec.plateau_winsize if policy == "plateau" else spec.stepvalue)
     if policy == "steps":
         for index in range(1, len(steps)):  # Caffe takes at most one step in an iteration.

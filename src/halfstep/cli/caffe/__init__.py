@@ -1,0 +1,89 @@
+"""`halfstep caffe`: the commands and flags of the caffe program."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import click
+
+_FILE = click.Path(path_type=Path)
+_EFFECT = click.Choice(["stop", "snapshot", "none"])
+
+
+def _flag(name: str, **settings: Any) -> Callable[[Any], Any]:
+    """Caffe takes every flag with one dash or two."""
+    return click.option(f"-{name}", f"--{name}", name, **settings)
+
+
+def _common(function: Any) -> Any:
+    flags = [
+        _flag("gpu", metavar="N", help="The GPU to run on.  [default: the CPU]"),
+        _flag("level", type=int, default=0, metavar="N", help="The net's level."),
+        _flag("stage", default="", metavar="A,B", help="The net's stages."),
+        _flag(
+            "precision",
+            metavar="NAME|FILE",
+            help="A preset or a policy file.  [default: the net's own settings, else auto]",
+        ),
+        _flag("threads", type=click.IntRange(min=1), metavar="N", help="CPU threads."),
+    ]
+    for flag in reversed(flags):
+        function = flag(function)
+    return function
+
+
+_model = _flag("model", type=_FILE, required=True, metavar="FILE", help="The net's prototxt.")
+_data = _flag("data", metavar="DATA", help="Any data set, in place of the net's data layers.")
+_iterations = _flag(
+    "iterations", type=click.IntRange(min=1), default=50, show_default=True, metavar="N"
+)
+
+
+@click.group("caffe", context_settings={"help_option_names": ["-help", "--help"]})
+def command() -> None:
+    """Run with the commands and flags of the caffe program, and write its log lines."""
+
+
+@command.command()
+@_flag("solver", type=_FILE, required=True, metavar="FILE", help="The solver's prototxt.")
+@_flag("weights", metavar="A,B", help="Caffemodels to start from, matched by layer name.")
+@_flag("snapshot", type=_FILE, metavar="FILE", help="A solverstate to resume from.")
+@_flag("sigint_effect", type=_EFFECT, default="stop", show_default=True)
+@_flag("sighup_effect", type=_EFFECT, default="snapshot", show_default=True)
+@_flag(
+    "save_precision",
+    type=click.Choice(["fp32", "fp16"]),
+    help="What snapshots store.  [default: the type that the weights are updated in]",
+)
+@_data
+@_common
+def train(**flags: Any) -> None:
+    """Train or fine-tune a net by its solver."""
+    from halfstep.cli.caffe.train import TrainFlags, run
+
+    run(TrainFlags(**flags))
+
+
+@command.command()
+@_model
+@_flag("weights", required=True, metavar="A,B", help="Caffemodels, matched by layer name.")
+@_iterations
+@_data
+@_common
+def test(**flags: Any) -> None:
+    """Score a net on batches of its TEST phase."""
+    from halfstep.cli.caffe.test import TestFlags, run
+
+    run(TestFlags(**flags))
+
+
+@command.command()
+@_model
+@_iterations
+@_flag("phase", type=click.Choice(["TRAIN", "TEST"]), default="TRAIN", show_default=True)
+@_common
+def time(**flags: Any) -> None:
+    """Time each layer's forward and backward pass on random input."""
+    from halfstep.cli.caffe.time import TimeFlags, run
+
+    run(TimeFlags(**flags))

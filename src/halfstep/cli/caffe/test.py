@@ -1,0 +1,79 @@
+"""`caffe test`, and the tests that a solver asks for."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from halfstep.cli.caffe.common import Flags, WeightFiles, listed, log, output_lines
+from halfstep.data.names import renumbered
+from halfstep.data.samples import DataSet, DetectionSet
+from halfstep.data.sources import open_dataset
+from halfstep.engine.compiler import compile
+from halfstep.engine.evaluate import evaluate_detector, own_scoring
+from halfstep.formats.caffe.net import Net
+from halfstep.formats.caffe.prototxt import net_of
+from halfstep.formats.model import Weights
+from halfstep.network.network import Network
+from halfstep.policy import Policy
+from halfstep.training.loop import check_task
+from halfstep.training.model_data import open_own, sample_shape
+from halfstep.training.trial import Trial
+
+
+@dataclass(frozen=True, kw_only=True)
+class TestFlags(Flags):
+    model: Path
+    weights: str
+    iterations: int
+    data: str | None
+
+
+def run(flags: TestFlags) -> None:
+    device, use = flags.device(), flags.net(flags.model, "TEST")
+    files = WeightFiles(map(Path, listed(flags.weights)))
+    dataset = open_dataset(flags.data) if flags.data else None
+    net = net_of(use, files.layers, sample_shape(dataset) if dataset else None)
+    definition, weights = net.definition, files.network(net).weights()
+    if dataset is None:
+        dataset = open_own(definition, definition.recipe.test_feed, flags.model)
+    elif definition.names:
+        dataset = renumbered(dataset, definition.names, flags.data or "")
+    test = Test(net, dataset, flags.iterations, device)
+    log(f"Running for {flags.iterations} iterations.")
+    lines, loss = test.run(weights, definition.precision(flags.precision), verbose=True)
+    for line in [f"Loss: {loss:g}", *lines]:
+        log(line)
+
+
+class Test:
+    def __init__(self, net: Net, dataset: DataSet, batches: int, device: torch.device) -> None:
+        check_task(net.definition.graph, dataset)
+        self.net, self._batches, self._device = net, batches, device
+        batch = next(iter(net.batches.values()))
+        self._subject: Trial | DetectionSet
+        if isinstance(dataset, DetectionSet):
+            self._subject = replace(dataset, samples=dataset.samples[: batches * batch])
+        else:
+            names = [*net.results.values(), *net.definition.recipe.losses]
+            self._subject = Trial(net.definition, names, dataset, batch)
+
+    def run(self, weights: Weights, policy: Policy, verbose: bool = False) -> tuple[list[str], float]:
+        """The lines that give the mean of each output, and the mean loss."""
+        definition = self.net.definition
+        if isinstance(self._subject, DetectionSet):
+            engine = compile(Network(definition, weights).eval(), policy, device=self._device)
+            scores = evaluate_detector(engine, self._subject, own_scoring(definition))
+            return [f"detection_eval = {scores.map:g}"], 0.0
+
+        means: dict[str, Tensor] = {}
+        batches = self._subject.run(weights, policy, self._device, self._batches)
+        for index, values in enumerate(batches):
+            for name, value in values.items():
+                means[name] = means.get(name, 0) + value.double() / self._batches
+            for line in output_lines(self.net, values) if verbose else ():
+                log(f"Batch {index}, {line.partition(' (* ')[0]}")
+        weighted = definition.recipe.losses.items()
+        loss = sum(weight * float(means[name].sum()) for name, weight in weighted)
+        return output_lines(self.net, means), loss

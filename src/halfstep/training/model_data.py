@@ -1,0 +1,50 @@
+"""The data to train and score a model on: what the user gives, or what the model itself names."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from halfstep.data.feeds import open_feed
+from halfstep.data.images import read_image
+from halfstep.data.samples import DataSet, DetectionSet
+from halfstep.errors import HalfstepError, warn
+from halfstep.files import StrPath
+from halfstep.formats.model import Definition
+from halfstep.graph.classes import class_count
+from halfstep.graph.graph import Shape
+from halfstep.recipe import Feed
+
+
+def own_data(definition: Definition, model: StrPath) -> tuple[DataSet, DataSet]:
+    """The images to train on and to score on, from the model's data layers."""
+    recipe = definition.recipe
+    training = open_own(definition, recipe.training_feed, model)
+    if recipe.test_feed is None:
+        warn(f"{model}: it names no test data, so the scores are on the training images.")
+        return training, training
+    return training, open_feed(recipe.test_feed, training.names)
+
+
+def open_own(definition: Definition, feed: Feed | None, model: StrPath) -> DataSet:
+    """With one name for each of the model's classes, whichever of them the data uses."""
+    if feed is None:
+        raise HalfstepError(f"{model}: it has no data layer for this. Give it a data set.")
+    dataset, count = open_feed(feed, definition.names), class_count(definition.graph)
+    if len(dataset.names) > count:
+        raise HalfstepError(
+            f"{feed.source}: it has {len(dataset.names)} classes, and {model} has {count}. "
+            "Number the labels from 0, and give the model one output for each."
+        )
+    return replace(dataset, names=_filled_up(dataset.names, count))
+
+
+def _filled_up(names: Sequence[str], count: int) -> tuple[str, ...]:
+    return (*names, *map(str, range(len(names), count)))
+
+
+def sample_shape(dataset: DataSet) -> Shape:
+    """Of the first image, for a model that takes its input's size from its data."""
+    first = dataset.samples[0].path if isinstance(dataset, DetectionSet) else dataset.images[0]
+    height, width, channels = (first if isinstance(first, np.ndarray) else read_image(first)).shape
+    return channels, height, width

@@ -1,0 +1,49 @@
+"""A net's own losses and scores on batch after batch of a data set, as a Caffe test has them."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from halfstep.data.fitting import fit
+from halfstep.data.images import read_image, with_channels
+from halfstep.data.samples import ClassificationSet
+from halfstep.engine.compiler import compile
+from halfstep.formats.model import Definition, Weights
+from halfstep.network.network import Network
+from halfstep.policy import Policy
+from halfstep.training.declared import Declared
+
+
+class Trial:
+    """Each run goes on through the data set where the one before stopped, wrapping round."""
+
+    def __init__(
+        self, definition: Definition, names: Iterable[str], dataset: ClassificationSet, batch: int
+    ) -> None:
+        """`names` are the nodes to report."""
+        self._declared = Declared(definition.graph, names)
+        graph = replace(definition.graph, outputs=self._declared.nodes)
+        self._definition = replace(definition, graph=graph)
+        self._dataset, self._batch, self._next = dataset, batch, 0
+
+    def run(
+        self, weights: Weights, policy: Policy, device: torch.device, batches: int
+    ) -> Iterator[dict[str, Tensor]]:
+        engine = compile(Network(self._definition, weights).eval(), policy, device=device)
+        dataset = self._dataset
+        for _ in range(batches):
+            rows = [(self._next + row) % len(dataset) for row in range(self._batch)]
+            self._next += self._batch
+            images = torch.stack([self._image(row) for row in rows])
+            targets = F.one_hot(torch.from_numpy(dataset.labels[rows]), len(dataset.names))
+            yield self._declared(engine(images), targets.float())
+
+    def _image(self, row: int) -> Tensor:
+        channels, height, width = next(iter(self._definition.graph.inputs.values()))
+        source = self._dataset.images[row]
+        pixels = source if isinstance(source, np.ndarray) else read_image(source, channels)
+        return fit(with_channels(pixels, channels), (height, width), self._definition.preprocessing)
