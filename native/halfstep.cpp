@@ -32,11 +32,6 @@ bool alike(const hs_image& a, const hs_image& b) {
 
 bool twin(const hs_image& a, const hs_image& b) { return alike(a, b) && a.type == b.type; }
 
-hs_status check(hs_activation after, const hs_image& residual) {
-  const bool fits = after.function == HS_LINEAR || (after.function == HS_LEAKY && residual.data);
-  return fits ? HS_OK : HS_BAD_OPERATION;
-}
-
 bool both(const int32_t (&pair)[2], int value) { return pair[0] == value && pair[1] == value; }
 
 // `x` is the convolution's operand and `y` its result, whichever way the data flows.
@@ -67,7 +62,9 @@ hs_status check_geometry(const hs_image& x, const hs_image& y, const hs_window& 
 hs_status check_geometry(const hs_conv& c) {
   if (c.planar && c.algorithm != HS_NARROW) return HS_BAD_ALGORITHM;
   if (!c.transposed) return check_geometry(c.input, c.output, c.window, c.groups, c.algorithm);
-  if (c.algorithm == HS_NARROW) return HS_BAD_ALGORITHM;
+  const bool pointwise =
+      both(c.window.kernel, 1) && both(c.window.stride, 1) && both(c.window.padding, 0);
+  if (c.algorithm == HS_NARROW && !pointwise) return HS_BAD_ALGORITHM;
   return check_geometry(c.output, c.input, c.window, c.groups, c.algorithm);
 }
 
@@ -77,7 +74,9 @@ hs_status check(const hs_conv& c, bool packing) {
     return HS_MISSING_POINTER;
   }
   if (c.residual.data && !twin(c.residual, c.output)) return HS_BAD_SHAPES;
-  if (const hs_status status = check(c.after, c.residual)) return status;
+  if (c.after.function != HS_LINEAR && (c.after.function != HS_LEAKY || !c.residual.data)) {
+    return HS_BAD_OPERATION;
+  }
   return check_geometry(c);
 }
 
@@ -114,7 +113,7 @@ hs_status check(const hs_norm& n, int operation) {
   const bool writes = operation == HS_NORM || operation == HS_NORM_BACKWARD;
   if (!n.input.data || !n.mean || !n.variance || (!statistics && (!n.weight || !n.bias)) ||
       (writes && !n.output.data) ||
-      (backward && (!n.other.data || !n.weight_grad || !n.bias_grad))) {
+      (backward && (!n.gradient.data || !n.weight_grad || !n.bias_grad))) {
     return HS_MISSING_POINTER;
   }
   if (!valid(n.input)) return HS_BAD_IMAGE;
@@ -123,8 +122,8 @@ hs_status check(const hs_norm& n, int operation) {
     if (operation != HS_NORM_BACKWARD || !alike(n.pool->input, n.input)) return HS_BAD_SHAPES;
   }
   if (writes && !twin(n.output, n.input)) return HS_BAD_SHAPES;
-  if (n.other.data && !twin(n.other, n.pool ? n.pool->output : n.input)) return HS_BAD_SHAPES;
-  return n.other.data && n.other.type != n.input.type ? HS_BAD_IMAGE : check(n.after, n.other);
+  if (backward && !twin(n.gradient, n.pool ? n.pool->output : n.input)) return HS_BAD_SHAPES;
+  return backward && n.gradient.type != n.input.type ? HS_BAD_IMAGE : HS_OK;
 }
 
 hs_status check(const hs_step& step) {

@@ -17,7 +17,7 @@ enum hs_algorithm {
   HS_DIRECT,      // int16; any convolution
   HS_WINOGRAD_2,  // int16; 3x3 with stride 1, in 2x2 tiles
   HS_WINOGRAD_4,  // the same in 4x4 tiles
-  HS_NARROW,      // FP32; forward only, one group, no dilation; for very few input channels
+  HS_NARROW,      // FP32; one group, no dilation, and transposed only if pointwise
   HS_DEPTHWISE,   // FP32; one filter for each channel
 };
 
@@ -91,17 +91,17 @@ typedef struct {
   hs_activation activation;
 } hs_map;
 
-// output = after(activation(batch norm of input) + residual). All images have one type.
+// output = activation(batch norm of input). All images have one type.
 typedef struct {
   hs_image input;
-  hs_image output;  // backward: the gradient of `input`
-  hs_image other;   // forward: the residual, whose `data` may be null; backward: the gradient
+  hs_image output;    // backward: the gradient of `input`
+  hs_image gradient;  // backward: the gradient of the result
   const float *weight, *bias;
   float *mean, *variance;  // the variance is biased
   float *weight_grad, *bias_grad;
   float eps;
-  hs_activation activation, after;
-  // For HS_NORM_BACKWARD: if not null, `other` is the gradient of this maximum of the result.
+  hs_activation activation;
+  // For HS_NORM_BACKWARD: if not null, `gradient` is that of this maximum of the result.
   const hs_pool* pool;
 } hs_norm;
 
@@ -115,7 +115,7 @@ enum hs_operation {
   HS_TO_PLANES,        // hs_map's two images alone: `output` is dense NCHW in FP32
   HS_NORM_STATISTICS,  // hs_norm: from `input` to `mean` and `variance`
   HS_NORM,             // hs_norm
-  HS_NORM_SUMS,        // hs_norm: from `input` and `other` to `weight_grad` and `bias_grad`
+  HS_NORM_SUMS,        // hs_norm: from `input` and `gradient` to `weight_grad` and `bias_grad`
   HS_NORM_BACKWARD,    // hs_norm, after HS_NORM_SUMS
 };
 

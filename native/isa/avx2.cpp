@@ -47,7 +47,8 @@ HS_INLINE Floats load(const Half* p, Lanes lanes) {
 template <class T>
 HS_INLINE void store_first(T* p, const T* values, int count) {
   int done = 0;
-  HS_UNROLL for (int piece = kLanes / 2; piece; piece /= 2) {
+  HS_UNROLL
+  for (int piece = kLanes / 2; piece; piece /= 2) {
     if (count & piece) memcpy(p + done, values + done, piece * sizeof(T)), done += piece;
   }
 }
@@ -61,7 +62,8 @@ HS_INLINE void store(float* p, Floats x, Lanes lanes) {
 
 HS_INLINE void store(Half* p, Floats x, Lanes lanes) {
   const __m128i bits = _mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT);
-  if (HS_LIKELY(lanes.count == kLanes)) return _mm_storeu_si128(reinterpret_cast<__m128i*>(p), bits);
+  if (HS_LIKELY(lanes.count == kLanes))
+    return _mm_storeu_si128(reinterpret_cast<__m128i*>(p), bits);
   Half values[kLanes];
   _mm_storeu_si128(reinterpret_cast<__m128i*>(values), bits);
   store_first(p, values, lanes.count);
@@ -76,7 +78,8 @@ HS_INLINE void store(uint8_t* p, Ints x, Lanes lanes) {
       _mm_packs_epi32(_mm256_castsi256_si128(__m256i(x)), _mm256_extracti128_si256(__m256i(x), 1));
   uint8_t bytes[kLanes];
   _mm_storel_epi64(reinterpret_cast<__m128i*>(bytes), _mm_packus_epi16(words, words));
-  HS_LIKELY(lanes.count == kLanes) ? void(memcpy(p, bytes, kLanes)) : store_first(p, bytes, lanes.count);
+  HS_LIKELY(lanes.count == kLanes) ? void(memcpy(p, bytes, kLanes))
+                                   : store_first(p, bytes, lanes.count);
 }
 
 // Both return `b` if either is NaN.
@@ -112,14 +115,16 @@ HS_INLINE Floats sum_each(const Floats (&v)[kLanes]) {
 
 HS_INLINE void transpose(Floats (&v)[kLanes]) {
   Floats t[kLanes];
-  HS_UNROLL for (int i = 0; i < kLanes; i += 4) {
+  HS_UNROLL
+  for (int i = 0; i < kLanes; i += 4) {
     const Floats a = _mm256_unpacklo_ps(v[i], v[i + 1]), b = _mm256_unpackhi_ps(v[i], v[i + 1]);
     const Floats c = _mm256_unpacklo_ps(v[i + 2], v[i + 3]);
     const Floats d = _mm256_unpackhi_ps(v[i + 2], v[i + 3]);
     t[i] = _mm256_shuffle_ps(a, c, 0x44), t[i + 1] = _mm256_shuffle_ps(a, c, 0xee);
     t[i + 2] = _mm256_shuffle_ps(b, d, 0x44), t[i + 3] = _mm256_shuffle_ps(b, d, 0xee);
   }
-  HS_UNROLL for (int i = 0; i < 4; ++i) {
+  HS_UNROLL
+  for (int i = 0; i < 4; ++i) {
     v[i] = _mm256_permute2f128_ps(t[i], t[i + 4], 0x20);
     v[i + 4] = _mm256_permute2f128_ps(t[i], t[i + 4], 0x31);
   }

@@ -79,7 +79,8 @@ HS_INLINE Floats odds(Floats a, Floats b) {
 HS_INLINE Floats sum_each(const Floats (&v)[kLanes]) {
   const auto fold = [](Floats a, Floats b) { return evens(a, b) + odds(a, b); };
   Floats quarter[4];
-  HS_UNROLL for (int i = 0; i < 4; ++i) {
+  HS_UNROLL
+  for (int i = 0; i < 4; ++i) {
     quarter[i] = fold(fold(v[4 * i], v[4 * i + 1]), fold(v[4 * i + 2], v[4 * i + 3]));
   }
   return fold(fold(quarter[0], quarter[1]), fold(quarter[2], quarter[3]));
@@ -87,13 +88,16 @@ HS_INLINE Floats sum_each(const Floats (&v)[kLanes]) {
 
 // Each round rotates the eight bits of (row, lane) by one place.
 HS_INLINE void transpose(Floats (&v)[kLanes]) {
-  HS_UNROLL for (int round = 0; round < 4; ++round) {
+  HS_UNROLL
+  for (int round = 0; round < 4; ++round) {
     Floats t[kLanes];
-    HS_UNROLL for (int i = 0; i < kLanes / 2; ++i) {
+    HS_UNROLL
+    for (int i = 0; i < kLanes / 2; ++i) {
       t[i] = evens(v[2 * i], v[2 * i + 1]);
       t[i + kLanes / 2] = odds(v[2 * i], v[2 * i + 1]);
     }
-    HS_UNROLL for (int i = 0; i < kLanes; ++i) v[i] = t[i];
+    HS_UNROLL
+    for (int i = 0; i < kLanes; ++i) v[i] = t[i];
   }
 }
 

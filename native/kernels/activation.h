@@ -15,11 +15,6 @@ HS_INLINE Floats bounded_exp(Floats x) {
   return series * Floats((((power & 0xff) + 127) & 0xff) << 23);
 }
 
-struct Linear {
-  HS_INLINE Floats operator()(Floats x) const { return x; }
-  HS_INLINE Floats derivative(Floats) const { return broadcast(1.f); }
-};
-
 struct Leaky {
   float slope;
   HS_INLINE Floats operator()(Floats x) const { return x > 0 ? x : x * slope; }
@@ -55,7 +50,7 @@ struct AnyFunction {
 
 template <class Body>
 HS_INLINE void with_activation(hs_activation activation, Body body) {
-  if (activation.function == HS_LINEAR) return body(Linear{});
+  if (activation.function == HS_LINEAR) return body(Leaky{1});
   if (activation.function == HS_LEAKY) return body(Leaky{activation.slope});
   body(AnyFunction{activation});
 }

@@ -8,14 +8,47 @@
 
 namespace {
 
-class DepthwiseConv {
-  static constexpr int kPixels = 8;
+// Output pixels at a time.
+constexpr int kRun = kLanes > 8 ? 10 : 8;
 
+// Calls `body` with the taps along a line and their stride as constants, for the usual windows.
+// Neighbouring outputs then share their loads. Any other window goes one tap at a time.
+template <class Body>
+HS_INLINE void with_line_window(int taps, int stride, int dilation, Body body) {
+  if (dilation == 1 && taps == 3 && stride == 1) return body(Constant<3>{}, Constant<1>{});
+  if (dilation == 1 && taps == 3 && stride == 2) return body(Constant<3>{}, Constant<2>{});
+  if (dilation == 1 && taps == 5 && stride == 1) return body(Constant<5>{}, Constant<1>{});
+  body(Constant<1>{}, Constant<1>{});
+}
+
+// Calls use(output, tap, value) for each of kRun outputs and each of its taps that lies in a line
+// of `width` pixels. The first is pixel `first`, and the others follow `step` pixels apart.
+template <int Taps, int Stride, class T, class Use>
+HS_INLINE void each_tap(const T* line, Size pitch, int width, int first, int step, Lanes lanes,
+                        Use use) {
+  constexpr int kSpan = (kRun - 1) * Stride + Taps;
+  const auto visit = [&](auto whole) HS_LAMBDA {
+    const T* source = line + first * pitch;
+    _Pragma("GCC unroll 32") for (int i = 0; i < kSpan; ++i, source += step * pitch) {
+      asm("" : "+r"(source));  // or GCC keeps every multiple of the pitch, on the stack
+      if (!whole.value && unsigned(first + i * step) >= unsigned(width)) continue;
+      const Floats value = load(source, lanes);
+      HS_UNROLL
+      for (int tap = 0; tap < Taps; ++tap) {
+        const int output = (i - tap) / Stride;
+        if (i >= tap && (i - tap) % Stride == 0 && output < kRun) use(output, tap, value);
+      }
+    }
+  };
+  first >= 0 && first + (kSpan - 1) * step < width ? visit(Constant<1>{}) : visit(Constant<0>{});
+}
+
+class DepthwiseConv {
  public:
   DepthwiseConv(const hs_conv& conv, int threads)
       : conv_(conv),
         lines_(conv.output.batch * conv.output.height),
-        tasks_(task_count(lines_, divide_up(4096, conv.output.width * conv.output.channels),
+        tasks_(task_count(lines_, divide_up(8192, conv.output.width * conv.output.channels),
                           threads)) {}
 
   int tasks() const { return tasks_; }
@@ -23,64 +56,77 @@ class DepthwiseConv {
 
   void run(int task, NoScratch) const {
     const Range lines = share(lines_, tasks_, task);
+    const hs_window& w = conv_.window;
+    // Transposed, a stride gives neighbouring outputs different taps.
+    const int taps = conv_.transposed && w.stride[1] > 1 ? 0 : w.kernel[1];
+    // As many lines at a time as stay in the first-level cache while their channels take turns.
+    const int batch = max(1, 8192 / (conv_.input.width * conv_.input.channels));
     with_type(conv_.input, [&](auto element) {
-      with_writers(conv_, [&](auto writer_for) {
-        for (int line = lines.begin; line < lines.end; ++line) {
-          for (int c = 0; c < conv_.output.channels; c += kLanes) {
-            convolve_line<decltype(element)>(line, c, writer_for(c));
+      with_line_window(taps, w.stride[1], w.dilation[1], [&](auto known_taps, auto stride) {
+        with_writers(conv_, [&](auto writer_for) {
+          for (int line = lines.begin; line < lines.end; line += batch) {
+            for (int c = 0; c < conv_.output.channels; c += kLanes) {
+              convolve<decltype(element), known_taps.value, stride.value>(
+                  {line, int(min(lines.end, line + batch))}, c, writer_for(c));
+            }
           }
-        }
+        });
       });
     });
   }
 
  private:
-  // Along one axis, the input position that `tap` joins to output position `at`, or a negative
-  // number. It may lie outside the image.
-  bool source_of(int axis, int at, int tap, int& source) const {
-    const hs_window& w = conv_.window;
+  // Along one axis, the input position that `tap` joins to output position `at`, if there is one.
+  // It may lie outside the image.
+  HS_INLINE bool source_of(const hs_window& w, int axis, int at, int tap, int& source) const {
     const int offset = tap * w.dilation[axis] - w.padding[axis], stride = w.stride[axis];
     if (!conv_.transposed) return source = at * stride + offset, true;
-    if (stride == 1) return source = at - offset, true;
+    if (stride <= 2) return source = (at - offset) >> (stride - 1), !((at - offset) & (stride - 1));
     source = (at - offset) / stride;
     return source * stride == at - offset;
   }
 
-  template <class T, class Writer>
-  __attribute__((noinline)) void convolve_line(int line, int c, const Writer writer) const {
+  template <class T, int Taps, int Stride, class Writer>
+  __attribute__((noinline)) void convolve(Range lines, int c, const Writer writer) const {
     const hs_image in = conv_.input;
-    const hs_window& w = conv_.window;
-    const int width = conv_.output.width, n = line / conv_.output.height;
+    const hs_window w = conv_.window;
+    const int width = conv_.output.width, height = conv_.output.height;
+    const bool transposed = conv_.transposed;
     const Lanes lanes(in.channels - c);
     const float* weights =
         static_cast<const float*>(conv_.packed) + c / kLanes * PackFloat::vector_stride(conv_);
     // Transposed, outputs one stride apart use the same taps on adjacent inputs.
-    const int out_step = conv_.transposed ? w.stride[1] : 1,
-              in_step = conv_.transposed ? 1 : w.stride[1];
-    const Size jump = Size{in_step} * in.pitch;
-    for (int phase = 0; phase < out_step; ++phase) {
-      for (int x = phase; x < width; x += kPixels * out_step) {
-        Floats sums[kPixels] = {};
-        for (int ky = 0, iy; ky < w.kernel[0]; ++ky) {
-          if (!source_of(0, line - n * conv_.output.height, ky, iy) || iy < 0 || iy >= in.height)
-            continue;
-          for (int kx = 0, ix; kx < w.kernel[1]; ++kx) {
-            if (!source_of(1, x, kx, ix)) continue;
-            const Floats weight = load(weights + (ky * w.kernel[1] + kx) * kLanes);
-            const T* source = pixel_at<T>(in, pixel_index(in, n, iy, ix)) + c;
-            if (HS_LIKELY(ix >= 0 && ix + (kPixels - 1) * in_step < in.width)) {
-    HS_UNROLL for (int p = 0; p < kPixels; ++p) sums[p] += weight * load(source + p * jump, lanes);
-            } else {
-              HS_UNROLL for (int p = 0; p < kPixels; ++p) {
-                if (unsigned(ix + p * in_step) < unsigned(in.width)) sums[p] += weight * load(source + p * jump, lanes);
+    const int out_step = Taps == 1 && transposed ? w.stride[1] : 1;
+    const int in_step = Taps == 1 && !transposed ? w.stride[1] : 1;
+    int n = lines.begin / height, y = lines.begin % height;
+    for (int line = lines.begin; line < lines.end; ++line) {
+      for (int phase = 0; phase < out_step; ++phase) {
+        for (int x = phase; x < width; x += kRun * out_step) {
+          Floats sums[kRun] = {};
+          for (int ky = 0, iy; ky < w.kernel[0]; ++ky) {
+            if (!source_of(w, 0, y, ky, iy) || unsigned(iy) >= unsigned(in.height)) continue;
+            const T* source = pixel_at<T>(in, pixel_index(in, n, iy, 0)) + c;
+            for (int kx = 0, ix; kx < (Taps == 1 ? w.kernel[1] : 1); ++kx) {
+              if (!source_of(w, 1, x, transposed ? kx + Taps - 1 : kx, ix)) continue;
+              Floats tap_weights[Taps];
+              HS_UNROLL
+              for (int i = 0; i < Taps; ++i) {
+                tap_weights[i] = load(
+                    weights + (ky * w.kernel[1] + kx + (transposed ? Taps - 1 - i : i)) * kLanes);
               }
+              each_tap<Taps, Stride>(source, in.pitch, in.width, ix, in_step, lanes,
+                                     [&](int output, int tap, Floats value)
+                                         HS_LAMBDA { sums[output] += tap_weights[tap] * value; });
             }
           }
-        }
-        HS_UNROLL for (int p = 0; p < kPixels; ++p) {
-          if (x + p * out_step < width) writer.write(Size{line} * width + x + p * out_step, sums[p]);
+          HS_UNROLL
+          for (int p = 0; p < kRun; ++p) {
+            if (x + p * out_step < width)
+              writer.write(Size{line} * width + x + p * out_step, sums[p]);
+          }
         }
       }
+      if (++y == height) y = 0, ++n;
     }
   }
 
@@ -103,45 +149,55 @@ class DepthwiseWeightGrad {
   void run(int task, float* sums, float* result) const {
     clear(sums, sum_count());
     const Range lines = share(lines_, parts_, task);
+    const hs_window& w = grad_.window;
     with_type(grad_.input, [&](auto x) {
       with_type(grad_.gradient, [&](auto g) {
-        for (int line = lines.begin; line < lines.end; ++line) add_line<decltype(x), decltype(g)>(line, sums);
+        with_line_window(
+            w.kernel[1], w.stride[1], w.dilation[1], [&](auto known_taps, auto stride) {
+              for (int line = lines.begin; line < lines.end; ++line) {
+                add_line<decltype(x), decltype(g), known_taps.value, stride.value>(line, sums);
+              }
+            });
       });
     });
-    const int count = taps(grad_.window);
+    const int count = taps(w);
     for (int c = 0; c < grad_.input.channels; ++c) {
-      for (int tap = 0; tap < count; ++tap) result[c * count + tap] = sums[tap * padded_channels() + c];
+      for (int tap = 0; tap < count; ++tap) {
+        result[c * count + tap] = sums[(c / kLanes * count + tap) * kLanes + c % kLanes];
+      }
     }
   }
 
  private:
-  Size padded_channels() const { return round_up(grad_.input.channels, kLanes); }
-  Size sum_count() const { return taps(grad_.window) * padded_channels(); }
+  Size sum_count() const { return taps(grad_.window) * round_up(grad_.input.channels, kLanes); }
 
-  template <class X, class G>
-  void add_line(int line, float* sums) const {
+  template <class X, class G, int Taps, int Stride>
+  __attribute__((noinline)) void add_line(int line, float* sums) const {
     const hs_image in = grad_.input, out = grad_.gradient;
     const hs_window w = grad_.window;
     const int n = line / out.height, top = line % out.height * w.stride[0] - w.padding[0];
     const Range kys = inside(top, w.dilation[0], w.kernel[0], in.height);
-    const Size jump = Size{w.stride[1]} * in.pitch;
-    for (int kx = 0; kx < w.kernel[1]; ++kx) {
-      const int left = kx * w.dilation[1] - w.padding[1];
-      const Range xs = inside(left, w.stride[1], out.width, in.width);
-      for (int ky = kys.begin; ky < kys.end; ++ky) {
-        const X* x = pixel_at<X>(in, pixel_index(in, n, top + ky * w.dilation[0], left));
-        const G* g = pixel_at<G>(out, Size{line} * out.width);
-        float* sum = sums + (ky * w.kernel[1] + kx) * padded_channels();
-        for (int c = 0; c < in.channels; c += kLanes) {
-          const Lanes lanes(in.channels - c);
-          const auto term = [&](int i) HS_LAMBDA {
-            return load(x + i * jump + c, lanes) * load(g + Size{i} * out.pitch + c, lanes);
-          };
-          Floats even = {}, odd = {};
-          int i = xs.begin;
-          for (; i + 1 < xs.end; i += 2) even += term(i), odd += term(i + 1);
-          if (i < xs.end) even += term(i);
-          store(sum + c, load(sum + c) + even + odd);
+    for (int c = 0; c < in.channels; c += kLanes, sums += taps(w) * kLanes) {
+      const Lanes lanes(in.channels - c);
+      for (int x = 0; x < out.width; x += kRun) {
+        Floats gradients[kRun] = {};
+        each_tap<1, 1>(pixel_at<G>(out, Size{line} * out.width) + c, out.pitch, out.width, x, 1,
+                       lanes,
+                       [&](int output, int, Floats value) HS_LAMBDA { gradients[output] = value; });
+        for (int ky = kys.begin; ky < kys.end; ++ky) {
+          const X* source = pixel_at<X>(in, pixel_index(in, n, top + ky * w.dilation[0], 0)) + c;
+          for (int kx = 0; kx < w.kernel[1]; kx += Taps) {
+            Floats parts[Taps] = {};
+            each_tap<Taps, Stride>(source, in.pitch, in.width,
+                                   x * w.stride[1] + kx * w.dilation[1] - w.padding[1],
+                                   Taps == 1 ? w.stride[1] : 1, lanes,
+                                   [&](int output, int tap, Floats value)
+                                       HS_LAMBDA { parts[tap] += gradients[output] * value; });
+            float* sum = sums + (ky * w.kernel[1] + kx) * kLanes;
+            HS_UNROLL
+            for (int i = 0; i < Taps; ++i)
+              store(sum + i * kLanes, load(sum + i * kLanes) + parts[i]);
+          }
         }
       }
     }

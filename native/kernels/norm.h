@@ -77,11 +77,13 @@ class BatchNorm {
       };
       int pixel = some.begin;
       for (; pixel + 4 <= some.end; pixel += 4) {
-    HS_UNROLL for (int i = 0; i < 4; ++i) add(chains[i], pixel + i);
+        HS_UNROLL
+        for (int i = 0; i < 4; ++i) add(chains[i], pixel + i);
       }
       for (; pixel < some.end; ++pixel) add(chains[0], pixel);
       const Floats first = chains[0].first + chains[1].first + (chains[2].first + chains[3].first);
-      const Floats second = chains[0].second + chains[1].second + (chains[2].second + chains[3].second);
+      const Floats second =
+          chains[0].second + chains[1].second + (chains[2].second + chains[3].second);
       double* sum = sums + Size{part} * 2 * padded_ + c;
       for (int i = 0; i < kLanes; ++i) sum[i] += first[i];
       for (int i = 0; i < kLanes; ++i) sum[padded_ + i] += second[i];
@@ -91,14 +93,17 @@ class BatchNorm {
     }
   }
 
-  float reciprocal_spread(int c) const { return 1 / __builtin_sqrtf(norm_.variance[c] + norm_.eps); }
+  float reciprocal_spread(int c) const {
+    return 1 / __builtin_sqrtf(norm_.variance[c] + norm_.eps);
+  }
 
   void set_coefficients(const Buffers& b, bool backward) const {
     for (int c = 0; c < padded_; ++c) {
       b.mean[c] = b.scale[c] = b.bias[c] = b.offset[c] = b.tilt[c] = 0;
       if (c >= channels_) continue;
       const float reciprocal = reciprocal_spread(c);
-      b.mean[c] = norm_.mean[c], b.scale[c] = norm_.weight[c] * reciprocal, b.bias[c] = norm_.bias[c];
+      b.mean[c] = norm_.mean[c], b.scale[c] = norm_.weight[c] * reciprocal,
+      b.bias[c] = norm_.bias[c];
       if (!backward) continue;
       b.offset[c] = norm_.bias_grad[c] / count_;
       b.tilt[c] = norm_.weight_grad[c] * reciprocal / count_;
@@ -160,12 +165,10 @@ class BatchNorm {
   void forward(const Buffers& b, Function function) const {
     each_run([&](int, int c, Range some) {
       const Channels<T> in(norm_.input, b, c);
-      const hs_image output = norm_.output, residual = norm_.other;
+      const hs_image output = norm_.output;
       const Function activate = function;
-      const Leaky after{norm_.after.function == HS_LEAKY ? norm_.after.slope : 1};
       for (int pixel = some.begin; pixel < some.end; ++pixel) {
-        const Floats y = activate(in.normalized(in.centred(pixel)));
-        in.write(output, pixel, residual.data ? after(y + in.read(residual, pixel)) : y);
+        in.write(output, pixel, activate(in.normalized(in.centred(pixel))));
       }
     });
   }
@@ -173,11 +176,12 @@ class BatchNorm {
   template <class T, class Function>
   void gradient_sums(const Buffers& b, Function function) const {
     reduce(b.sums, [&](int c) {
-      return [=, in = Channels<T>(norm_.input, b, c), gradient = norm_.other](int pixel) HS_LAMBDA {
-        const Floats x = in.centred(pixel);
-        const Floats g = in.read(gradient, pixel) * function.derivative(in.normalized(x));
-        return Two{g, g * x};
-      };
+      return
+          [=, in = Channels<T>(norm_.input, b, c), gradient = norm_.gradient](int pixel) HS_LAMBDA {
+            const Floats x = in.centred(pixel);
+            const Floats g = in.read(gradient, pixel) * function.derivative(in.normalized(x));
+            return Two{g, g * x};
+          };
     });
     for (int c = 0; c < channels_; ++c) {
       norm_.bias_grad[c] = b.sums[c];
@@ -190,14 +194,15 @@ class BatchNorm {
     each_run([&](int, int c, Range some) {
       const Channels<T> in(norm_.input, b, c);
       const Floats offset = load(b.offset + c), tilt = load(b.tilt + c);
-      const hs_image output = norm_.output, gradient = norm_.other;
+      const hs_image output = norm_.output, gradient = norm_.gradient;
       const auto write = [&, function](Size pixel, Floats g) HS_LAMBDA {
         const Floats x = in.centred(pixel);
         g *= function.derivative(in.normalized(x));
         in.write(output, pixel, (g - offset - x * tilt) * in.scale);
       };
       if (norm_.pool) return spread_gradient<T>(*norm_.pool, gradient, c, some, write);
-      for (int pixel = some.begin; pixel < some.end; ++pixel) write(pixel, in.read(gradient, pixel));
+      for (int pixel = some.begin; pixel < some.end; ++pixel)
+        write(pixel, in.read(gradient, pixel));
     });
   }
 

@@ -38,11 +38,13 @@ inline void load_transposed(const float* source, Size stride, int count, int dep
   for (int k = 0; k < depth; k += kLanes) {
     const Lanes lanes(depth - k);
     Floats v[kLanes];
-  HS_UNROLL for (int i = 0; i < kLanes; ++i) {
+    HS_UNROLL
+    for (int i = 0; i < kLanes; ++i) {
       v[i] = i < count ? load(source + i * stride + k, lanes) : Floats{};
     }
     transpose(v);
-    HS_UNROLL for (int i = 0; i < kLanes; ++i) store(out + (k + i) * kLanes, v[i]);
+    HS_UNROLL
+    for (int i = 0; i < kLanes; ++i) store(out + (k + i) * kLanes, v[i]);
   }
 }
 
@@ -70,7 +72,8 @@ class PackInt16 {
       if (conv_.algorithm != HS_DIRECT) {
         // The gradient of the input is a convolution with the taps in reverse order.
         for (int tap = 0; tap < 9; ++tap) {
-          load_tap(group, column, conv_.transposed ? 8 - tap : tap, terms, scratch.taps + tap * kPlane);
+          load_tap(group, column, conv_.transposed ? 8 - tap : tap, terms,
+                   scratch.taps + tap * kPlane);
         }
         conv_.algorithm == HS_WINOGRAD_4 ? transform_taps<Winograd4>(terms.size(), scratch)
                                          : transform_taps<Winograd2>(terms.size(), scratch);
@@ -97,10 +100,12 @@ class PackInt16 {
     const int inputs = conv_.input.channels / conv_.groups, count = packed_.columns - column;
     const int channels = conv_.transposed ? packed_.columns : inputs;
     const Size filter = Size{taps(conv_.window)} * channels;
-    const float* source = conv_.weights + Size{group} * inputs * packed_.columns * taps(conv_.window) +
+    const float* source = conv_.weights +
+                          Size{group} * inputs * packed_.columns * taps(conv_.window) +
                           tap * channels;
     if (!conv_.transposed) {
-      return load_transposed(source + column * filter + terms.begin, filter, count, terms.size(), out);
+      return load_transposed(source + column * filter + terms.begin, filter, count, terms.size(),
+                             out);
     }
     const Lanes lanes(count);
     for (int k = terms.begin; k < terms.end; ++k, out += kLanes) {
@@ -113,9 +118,8 @@ class PackInt16 {
     for (int k = 0; k < depth * kLanes; k += kLanes) {
       transform<3, Form::kIn, Form::filter>(
           [&](int y, int x) HS_LAMBDA { return load(scratch.taps + (y * 3 + x) * kPlane + k); },
-          [&](int y, int x, Floats value) HS_LAMBDA {
-            store(scratch.positions + (y * Form::kIn + x) * kPlane + k, value);
-          });
+          [&](int y, int x, Floats value)
+              HS_LAMBDA { store(scratch.positions + (y * Form::kIn + x) * kPlane + k, value); });
     }
   }
 
@@ -140,8 +144,14 @@ class PackFloat {
   void run(int, NoScratch) const {
     const int filters = conv_.output.channels, terms = depth(conv_);
     for (int first = 0; first < filters; first += kLanes) {
-      load_transposed(conv_.weights + Size{first} * terms, terms, filters - first, terms,
-                      static_cast<float*>(conv_.packed) + first / kLanes * vector_stride(conv_));
+      float* out = static_cast<float*>(conv_.packed) + first / kLanes * vector_stride(conv_);
+      if (conv_.transposed && conv_.algorithm == HS_NARROW) {
+        const Lanes lanes(filters - first);
+        for (int k = 0; k < terms; ++k)
+          store(out + k * kLanes, load(conv_.weights + k * filters + first, lanes));
+      } else {
+        load_transposed(conv_.weights + Size{first} * terms, terms, filters - first, terms, out);
+      }
     }
   }
 

@@ -83,13 +83,16 @@ class ToPlanes {
         float* planes = static_cast<float*>(map_.output.data) + (n * in.channels + c) * area_;
         for (int first = 0; first < area_; first += kLanes) {
           Floats v[kLanes];
-    HS_UNROLL for (int i = 0; i < kLanes; ++i) {
+          HS_UNROLL
+          for (int i = 0; i < kLanes; ++i) {
             const Size pixel = n * area_ + min(first + i, area_ - 1);
             v[i] = load(pixel_at<decltype(element)>(in, pixel) + c, channels);
           }
           transpose(v);
-          HS_UNROLL for (int i = 0; i < kLanes; ++i) {
-            if (c + i < in.channels) store(planes + Size{i} * area_ + first, v[i], Lanes(area_ - first));
+          HS_UNROLL
+          for (int i = 0; i < kLanes; ++i) {
+            if (c + i < in.channels)
+              store(planes + Size{i} * area_ + first, v[i], Lanes(area_ - first));
           }
         }
       }

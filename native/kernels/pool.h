@@ -67,7 +67,8 @@ class Pool : public ByLines {
                         ky * w.kernel[1] + kx);
         };
         if (ys.size() == 2 && xs.size() == 2) {
-    HS_UNROLL for (int i = 0; i < 4; ++i) add(ys.begin + i / 2, xs.begin + i % 2);
+          HS_UNROLL
+          for (int i = 0; i < 4; ++i) add(ys.begin + i / 2, xs.begin + i % 2);
         } else {
           for (int ky = ys.begin; ky < ys.end; ++ky) {
             for (int kx = xs.begin; kx < xs.end; ++kx) add(ky, kx);
@@ -95,7 +96,8 @@ HS_INLINE void spread_gradient(const hs_pool& pool, const hs_image gradient, int
   for (int pixel = pixels.begin; pixel < pixels.end;) {
     const int x = pixel % width, y = pixel / width % height, n = pixel / width / height;
     // The last window to reach a pixel, and its tap there. Each earlier one is a stride further.
-    const int last_y = (y + w.padding[0]) / w.stride[0], first_ky = (y + w.padding[0]) % w.stride[0];
+    const int last_y = (y + w.padding[0]) / w.stride[0],
+              first_ky = (y + w.padding[0]) % w.stride[0];
     int last_x = (x + w.padding[1]) / w.stride[1], first_kx = (x + w.padding[1]) % w.stride[1];
     for (const int end = min(pixels.end, pixel + width - x); pixel < end; ++pixel) {
       Floats sum = {};
@@ -104,7 +106,8 @@ HS_INLINE void spread_gradient(const hs_pool& pool, const hs_image gradient, int
           if (oy >= gradient.height || ox >= gradient.width) continue;
           const Size source = pixel_index(gradient, n, oy, ox);
           const Floats value = load(pixel_at<T>(gradient, source) + c, lanes);
-          sum = load(choices + source * gradient.channels) == ky * w.kernel[1] + kx ? sum + value : sum;
+          sum = load(choices + source * gradient.channels) == ky * w.kernel[1] + kx ? sum + value
+                                                                                    : sum;
         }
       }
       write(pixel, sum);
@@ -122,11 +125,10 @@ class PoolBackward : public ByLines {
     each_line(task, pool_.output, result, [&](auto in, auto out, int line) {
       for (int c = 0; c < result.channels; c += kLanes) {
         const Lanes lanes(result.channels - c);
-        spread_gradient<decltype(in)>(pool_, pool_.output, c,
-                                      {line * result.width, (line + 1) * result.width},
-                                      [&](Size pixel, Floats sum) HS_LAMBDA {
-                                        store(pixel_at<decltype(out)>(result, pixel) + c, sum, lanes);
-                                      });
+        spread_gradient<decltype(in)>(
+            pool_, pool_.output, c, {line * result.width, (line + 1) * result.width},
+            [&](Size pixel, Floats sum)
+                HS_LAMBDA { store(pixel_at<decltype(out)>(result, pixel) + c, sum, lanes); });
       }
     });
   }

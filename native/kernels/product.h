@@ -70,12 +70,15 @@ void multiply_tile(const Tile& tile) {
   for (int left = tile.pairs; left > 0;) {
     const int run = Form == Layout::kChunked ? min(left, kLanes) : left;
     for (const Ints* end = b + 2 * run; b != end;) {
-  HS_UNROLL for (int pair = 0; pair < 2; ++pair) {
+      HS_UNROLL
+      for (int pair = 0; pair < 2; ++pair) {
         if (pair == 0 || kLanes > 8) __builtin_prefetch(ahead + pair * ahead_step, 0, 2);
         const Ints columns[2] = {b[0], b[Vectors - 1]};
-        HS_UNROLL for (int r = 0; r < Height; ++r) {
+        HS_UNROLL
+        for (int r = 0; r < Height; ++r) {
           const Ints row = broadcast(a[r * kRowStride]);
-          HS_UNROLL for (int v = 0; v < Vectors; ++v) add_pair_products(sums[r][v], row, columns[v]);
+          HS_UNROLL
+          for (int v = 0; v < Vectors; ++v) add_pair_products(sums[r][v], row, columns[v]);
         }
         a += Form == Layout::kChunked ? 1 : stride;
         b += 2;
@@ -90,9 +93,11 @@ void multiply_tile(const Tile& tile) {
   float* result = tile.result;
   const auto finish = [&](auto add) HS_LAMBDA {
     const Floats scales[2] = {load(column_scales), load(column_scales + (Vectors - 1) * kLanes)};
-    HS_UNROLL for (int r = 0; r < Height; ++r) {
+    HS_UNROLL
+    for (int r = 0; r < Height; ++r) {
       const Floats row_scale = broadcast(row_scales[r]);
-      HS_UNROLL for (int v = 0; v < Vectors; ++v) {
+      HS_UNROLL
+      for (int v = 0; v < Vectors; ++v) {
         float* out = result + r * kPanel + v * kLanes;
         const Floats value = __builtin_convertvector(sums[r][v], Floats) * scales[v];
         store(out, add.value ? value * row_scale + load(out) : value * row_scale);

@@ -38,7 +38,8 @@ struct RowTarget {
 HS_INLINE Floats row_norms(const float* values, Size stride, int rows, int depth) {
   Floats squares[kLanes] = {};
   for (int k = 0; k < depth; k += kLanes) {
-  HS_UNROLL for (int r = 0; r < kLanes; ++r) {
+    HS_UNROLL
+    for (int r = 0; r < kLanes; ++r) {
       if (r >= rows) break;
       const Floats x = load(values + r * stride + k);
       squares[r] += x * x;
@@ -84,7 +85,8 @@ void quantize_rows(float* values, int rows, int depth, bool wide, RowTarget targ
             round_to_int(load(row + k) * factor), round_to_int(load(row + k + kLanes) * factor));
       }
       if (k < depth) {
-        *reinterpret_cast<Ints*>(out) = concatenate_int16(round_to_int(load(row + k) * factor), Ints{});
+        *reinterpret_cast<Ints*>(out) =
+            concatenate_int16(round_to_int(load(row + k) * factor), Ints{});
       }
       target.scales[(first + r) * target.scale_stride] = scale_list[r];
     }
@@ -101,7 +103,8 @@ inline void quantize_columns(float* values, Size stride, int depth, float limit,
   const auto measure = [&]() HS_LAMBDA {
     Floats squares[4] = {}, largest[4] = {};
     for (int k = 0; k < padded; k += 4) {
-      HS_UNROLL for (int i = 0; i < 4; ++i) {
+      HS_UNROLL
+      for (int i = 0; i < 4; ++i) {
         const Floats x = load(values + (k + i) * stride);
         squares[i] += x * x;
         largest[i] = max(largest[i], Floats(Ints(x) & INT32_MAX));

@@ -79,16 +79,21 @@ struct Winograd4 {
 template <int In, int Out, void Axis(const Floats*, Floats*), class Read, class Write>
 HS_INLINE void transform(Read read, Write write) {
   Floats halfway[Out][In];
-  HS_UNROLL for (int column = 0; column < In; ++column) {
+  HS_UNROLL
+  for (int column = 0; column < In; ++column) {
     Floats in[In], out[Out];
-    HS_UNROLL for (int row = 0; row < In; ++row) in[row] = read(row, column);
+    HS_UNROLL
+    for (int row = 0; row < In; ++row) in[row] = read(row, column);
     Axis(in, out);
-    HS_UNROLL for (int row = 0; row < Out; ++row) halfway[row][column] = out[row];
+    HS_UNROLL
+    for (int row = 0; row < Out; ++row) halfway[row][column] = out[row];
   }
-  HS_UNROLL for (int row = 0; row < Out; ++row) {
+  HS_UNROLL
+  for (int row = 0; row < Out; ++row) {
     Floats out[Out];
     Axis(halfway[row], out);
-    HS_UNROLL for (int column = 0; column < Out; ++column) write(row, column, out[column]);
+    HS_UNROLL
+    for (int column = 0; column < Out; ++column) write(row, column, out[column]);
   }
 }
 
@@ -123,14 +128,12 @@ void transform_pixels(const hs_image& image, Corner corner, Range channels, floa
   const Range rows = inside(corner.y, 1, In, image.height);
   const Range columns = inside(corner.x, 1, In, image.width);
   const bool whole = rows.size() == In && columns.size() == In;
-  const auto write = [&](int row, int column, Floats value) HS_LAMBDA {
-    store(out + (row * Out + column) * Stride, value);
-  };
+  const auto write = [&](int row, int column, Floats value)
+                         HS_LAMBDA { store(out + (row * Out + column) * Stride, value); };
   int c = channels.begin;
   for (; whole && c + kLanes <= channels.end; c += kLanes, out += kLanes) {
-    const auto read = [&](int row, int column) HS_LAMBDA {
-      return load(origin + c + row * line + column * pitch);
-    };
+    const auto read = [&](int row, int column)
+                          HS_LAMBDA { return load(origin + c + row * line + column * pitch); };
     transform<In, Out, Axis>(read, write);
   }
   if (c >= channels.end) return;
@@ -142,7 +145,8 @@ void transform_pixels(const hs_image& image, Corner corner, Range channels, floa
         patch[row][column] = load(origin + c + row * line + column * pitch, lanes);
       }
     }
-    transform<In, Out, Axis>([&](int row, int column) HS_LAMBDA { return patch[row][column]; }, write);
+    transform<In, Out, Axis>([&](int row, int column) HS_LAMBDA { return patch[row][column]; },
+                             write);
   }
 }
 

@@ -28,7 +28,7 @@ def forcing(algorithm, threads=2):
         with mock.patch.multiple(
             algorithms,
             forward=lambda *_: algorithm,
-            input_grad=lambda *_: backward,
+            input_grad=lambda g, _: algorithm if g == Geometry(g.channels, g.filters) else backward,
             weight_grad=lambda *_: backward,
         ):
             yield
@@ -81,14 +81,18 @@ def cases(draw, algorithm):
         groups, channels, dilation = 1, draw(st.integers(1, 4)), (1, 1)
     elif algorithm == Algorithm.DEPTHWISE:
         groups, channels, filters = channels, 1, 1
-    padding, size = draw(pairs(0, 3)), draw(pairs(1, 21))
+    padding, size = draw(pairs(0, 3)), draw(pairs(1, 27))
+    if algorithm == Algorithm.DEPTHWISE and draw(st.booleans()):
+        kernel, dilation = draw(st.sampled_from([(3, 3), (5, 5)])), (1, 1)
+    elif algorithm in (Algorithm.DIRECT, Algorithm.NARROW) and draw(st.booleans()):
+        channels, kernel, stride, padding, dilation = draw(widths), (1, 1), (1, 1), (0, 0), (1, 1)
     g = Geometry(channels * groups, filters * groups, kernel, stride, padding, dilation, groups)
     assume(min(g.output_size(*size)) > 0)
     return g, draw(st.integers(1, 3)), size
 
 
 @pytest.mark.parametrize("algorithm", Algorithm, ids=lambda a: a.name)
-@settings(max_examples=25)
+@settings(max_examples=40)
 @given(data=st.data(), half=st.booleans(), threads=st.integers(1, 3))
 def test_all_three_products_match_float64(algorithm, data, half, threads):
     g, batch, size = data.draw(cases(algorithm))

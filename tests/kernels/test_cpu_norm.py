@@ -7,8 +7,8 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 from torch import nn
 
-from halfstep.kernels.cpu.norm import Tail, bias_grad, can_fuse, keep, norm_unit
-from halfstep.kernels.cpu.pool import Pooling, max_pool
+from halfstep.kernels.cpu import bias_grad, keep, unit
+from halfstep.kernels.cpu.pool import Pooling
 
 pytestmark = pytest.mark.usefixtures("isa")
 
@@ -52,85 +52,110 @@ def assert_near(found, truth, tolerance=1e-3):
     assert (found - truth).norm() <= tolerance * truth.norm() + 1e-4
 
 
-def check_unit(shape, tail, with_residual=False):
+def check_unit(shape, ours, plain, second_order=False):
     torch.manual_seed(0)
     norm = random_norm(shape[1])
     twin = copy.deepcopy(norm).double()
-    x, residual = ((torch.randn(shape) * 3 + 1).half().requires_grad_() for _ in range(2))
-    x64, residual64 = (t.detach().double().requires_grad_() for t in (x, residual))
-    assert can_fuse(x, norm)
-    assert tail.supported
+    x = (torch.randn(shape) * 3 + 1).half().requires_grad_()
+    x64 = x.detach().double().requires_grad_()
+    y, truth = ours(x, norm), plain(twin(x64))
+    assert_near(y, truth)
 
-    y = norm_unit(x, norm, tail, residual if with_residual else None)
-    truth = PLAIN[tail.function](twin(x64))
-    if with_residual:
-        truth = truth + residual64
-        truth = truth.relu() if tail.relu_after_residual else truth
-    if tail.pooling:
-        truth = plain_pool(truth, tail.pooling)
     grad = torch.randn_like(y)
+    if second_order:
+        (y,) = torch.autograd.grad(y, x, grad, create_graph=True)
+        (truth,) = torch.autograd.grad(truth, x64, grad.double(), create_graph=True)
+        grad = torch.randn_like(y)
     y.backward(grad)
     truth.backward(grad.double())
-
-    assert_near(y, truth)
     assert_near(x.grad, x64.grad)
     assert_near(norm.weight.grad, twin.weight.grad, 1e-4)
     assert_near(norm.bias.grad, twin.bias.grad, 1e-4)
-    for ours, theirs in zip(norm.buffers(), twin.buffers(), strict=True):
-        assert_near(ours.double(), theirs.double(), 1e-5)
-    if with_residual:
-        assert_near(residual.grad, residual64.grad)
+    for found, expected in zip(norm.buffers(), twin.buffers(), strict=True):
+        assert_near(found.double(), expected.double(), 1e-5)
 
 
-@given(shapes, st.sampled_from(list(PLAIN)), st.booleans(), st.booleans())
-def test_the_unit_matches_float64(shape, function, with_residual, relu):
-    check_unit(shape, Tail(function, 0.1, relu and with_residual), with_residual)
+@given(shapes, st.sampled_from(list(PLAIN)), st.sampled_from(["at once", "after", "in place"]))
+def test_norm_and_activation_match_float64(shape, function, how):
+    def ours(x, norm):
+        if how == "at once":
+            return unit.batch_norm(x, norm, function, 0.1)
+        y = unit.batch_norm(x, norm)
+        result = unit.activation(y, function, 0.1, in_place=how == "in place")
+        return y if how == "in place" else result
+
+    check_unit(shape, ours, PLAIN[function])
 
 
 @given(shapes, st.sampled_from(["linear", "leaky", "relu"]), poolings())
-def test_the_unit_with_pooling_matches_float64(shape, function, pooling):
+def test_with_pooling_they_match_float64(shape, function, pooling):
     assume(min(pooling.output_shape(shape)) > 0)
-    check_unit(shape, Tail(function, 0.1, pooling=pooling))
+    check_unit(
+        shape,
+        lambda x, norm: unit.max_pool(unit.batch_norm(x, norm, function, 0.1), pooling),
+        lambda y: plain_pool(PLAIN[function](y), pooling),
+    )
+
+
+def test_a_result_that_two_layers_use_gets_both_gradients():
+    def ours(x, norm):
+        y = unit.batch_norm(x, norm)
+        return torch.cat([y * 2, unit.activation(y, "relu", 0, in_place=True)])
+
+    check_unit((2, 9, 8, 8), ours, lambda y: torch.cat([y * 2, y.relu()]))
+
+
+def test_second_derivatives():
+    def ours(x, norm):
+        return unit.batch_norm(x, norm, "swish")
+
+    check_unit((2, 9, 8, 8), ours, F.silu, second_order=True)
 
 
 def test_pooling_is_not_moved_before_an_activation_that_falls():
-    assert not Tail("mish", pooling=Pooling((2, 2), (2, 2))).supported
+    norm, pooling = random_norm(8), Pooling((2, 2), (2, 2))
+    y = unit.batch_norm(torch.randn(2, 8, 6, 6).half(), norm, "mish")
+    assert torch.equal(unit.max_pool(y, pooling), plain_pool(y, pooling))
+    assert str(unit.longest_units[norm]) == "batch norm + mish"
 
 
-@given(shapes, poolings())
-def test_max_pool_matches_pytorch_ties_included(shape, pooling):
+@given(shapes, poolings(), st.booleans())
+def test_max_pool_matches_pytorch_ties_included(shape, pooling, second_order):
     assume(min(pooling.output_shape(shape)) > 0)
     x = torch.randint(-3, 3, shape).half().requires_grad_()
-    y, truth = max_pool(x, pooling), plain_pool(x.float(), pooling)
+    y, truth = unit.max_pool(x, pooling), plain_pool(x.float(), pooling)
     grad = torch.randint_like(y, 8)
     assert torch.equal(y, truth)
-    assert torch.equal(*torch.autograd.grad(y, x, grad), *torch.autograd.grad(truth, x, grad))
+    (found,) = torch.autograd.grad(y, x, grad, create_graph=second_order)
+    assert torch.equal(found, *torch.autograd.grad(truth, x, grad))
 
 
 @pytest.mark.parametrize("function", PLAIN)
 def test_nan_comes_out(function):
     x = torch.randn(2, 5, 4, 4).half()
     x[1, 2, 0, 0] = torch.nan
-    assert norm_unit(x, random_norm(5), Tail(function))[:, 2].isnan().all()
-    assert max_pool(x, Pooling((2, 2), (2, 2)))[1, 2, 0, 0].isnan()
+    assert unit.batch_norm(x, random_norm(5), function)[:, 2].isnan().all()
+    assert unit.max_pool(x, Pooling((2, 2), (2, 2)))[1, 2, 0, 0].isnan()
 
 
 def test_a_large_mean_does_not_swamp_the_variance():
     x = (torch.randn(4, 3, 64, 64) * 2 + 2000).half()
     norm = nn.BatchNorm2d(3, momentum=1.0)
-    norm_unit(x, norm, Tail())
+    unit.batch_norm(x, norm)
     assert_near(norm.running_var, x.double().var((0, 2, 3)), 1e-5)
 
 
 def test_a_result_is_remade_from_the_input_unless_it_was_edited():
     x = torch.randn(2, 8, 6, 6).half().contiguous(memory_format=torch.channels_last)
-    y = norm_unit(x, random_norm(8), Tail("leaky", 0.1))
+    y = unit.batch_norm(x, random_norm(8), "leaky", 0.1)
     tensors, remake = keep(y)
     assert tensors[0].data_ptr() == x.data_ptr()
     assert torch.equal(remake(*tensors), y)
+    with torch.no_grad():
+        assert torch.equal(remake(*tensors), y)
     y += 1
-    tensors, remake = keep(y)
-    assert torch.equal(remake(*tensors), y)
+    assert keep(y)[1] is None
+    assert unit.activation(y, "relu", 0, in_place=False) is None
 
 
 @given(shapes)

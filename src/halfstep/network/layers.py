@@ -11,7 +11,10 @@ from halfstep.detection.decode import head_output
 from halfstep.graph import ops
 from halfstep.graph.graph import Op, Shape
 from halfstep.graph.heads import Head
-from halfstep.graph.ssd import JoinPriors, Normalize, Permute, PriorBox, Ssd
+from halfstep.graph.opaque import Opaque
+from halfstep.graph.ssd import JoinPriors, MultiBoxLoss, Normalize, Permute, PriorBox, Ssd
+from halfstep.kernels.cpu import unit
+from halfstep.kernels.cpu.pool import Pooling
 from halfstep.network import arrays, functions, ssd
 from halfstep.network.activations import activate, at_least_fp32
 from halfstep.network.array_layers import build_array_layer
@@ -30,6 +33,9 @@ class Stateless(Layer):
                 return activate(functions.add(inputs), op.activation)
             case ops.Multiply():
                 return activate(inputs[1] * x, op.activation)
+            case ops.Pool(mode="max") if self.fuses and self.training:
+                pooled = unit.max_pool(x, Pooling(op.kernel, op.stride, op.padding))
+                return functions.pool(op, x) if pooled is None else pooled
             case ops.Pool():
                 return functions.pool(op, x)
             case ops.Antialiased(op=ops.Pool() as pool):
@@ -56,12 +62,16 @@ class Stateless(Layer):
                 return functions.softmax(op, x)
             case ops.Identity() | ops.Cost():
                 return x
+            case Opaque():
+                return op.function(*inputs)
             case Permute():
                 return ssd.permute(op, x)
             case PriorBox():
                 return ssd.priors(op, *inputs)
             case JoinPriors():
                 return torch.cat(inputs, 2)
+            case MultiBoxLoss():
+                return ssd.loss(op, *inputs)
             case Ssd():
                 return ssd.detections(op, *inputs)
             case Head():
@@ -108,7 +118,16 @@ class Conv(Layer):
 
     def finish(self, sums: Tensor) -> Tensor:
         """Batch norm and activation. Graph mode puts a fused kernel in its place."""
-        return activate(sums if self.norm is None else self.norm(sums), self.activation)
+        if self.fuses and self.norm is not None:
+            function, slope = self.activation.function, self.activation.slope
+            if (fused := unit.batch_norm(sums, self.norm, function, slope)) is not None:
+                return fused
+        if self.norm is None:
+            return activate(sums, self.activation)
+        if self.activation.function == "leaky" and self.activation.slope >= 0:
+            # In place, the backward pass keeps one tensor fewer.
+            return F.leaky_relu_(self.norm(sums), self.activation.slope)
+        return activate(self.norm(sums), self.activation)
 
     def extra_repr(self) -> str:
         return self.activation.function
@@ -207,6 +226,8 @@ def build_layer(op: Op, input_shapes: Sequence[Shape]) -> Layer:
             return Local(op, input_shapes[0])
         case ops.BatchNorm():
             return BatchNorm(op, input_shapes[0])
+        case MultiBoxLoss():
+            return Stateless(op)
         case Normalize():
             return Normalized(op, input_shapes)
         case ops.WeightedAdd():

@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from halfstep.precision import fusion
 from halfstep.precision.products import Numerics, Window, convolve, linear
 from halfstep.precision.storage import FLOATS, WIDE, Storage, each_tensor
 
@@ -62,6 +63,10 @@ class Functional(TorchFunctionMode):
             # The code around this layer has a mode too, and must not treat the operation again.
             with torch._C.DisableTorchFunction():
                 return _product(func, args, kwargs, self.numerics)
+        if not torch.compiler.is_compiling() and func in fusion.FUNCTIONS:
+            with torch._C.DisableTorchFunction():
+                if (fused := fusion.FUNCTIONS[func](*args, **kwargs)) is not None:
+                    return fused
         if func in _IN_FP32 and "out" not in kwargs:
             return _call(func, WIDE, args, kwargs)
         if func is Tensor.view and _needs_copy_to_view(*args):

@@ -54,6 +54,12 @@ class LayerPlan:
     """Why it is not what was asked for, or why `auto` chose it."""
     pending: bool = False
     """The choice waits for the shape of the first input. Until then the layer runs in FP32."""
+    fused: str = ""
+    """The operations that run as one with its batch norm. Known after the first step."""
+
+    @property
+    def note(self) -> str:
+        return "; ".join(filter(None, [self.reason, self.fused and f"fused: {self.fused}"]))
 
     @property
     def emulated(self) -> bool:
@@ -86,8 +92,10 @@ class Plan:
 
     @cached_property
     def scales_loss(self) -> bool:
-        """Whether any gradient may pass through FP16's narrow range."""
-        return self.pending or any(
+        """Whether the policy asks for a scale, or a gradient may pass through FP16's range."""
+        if self.pending or self.policy.loss_scale != "auto" or self.policy.weight_type == "fp16":
+            return True
+        return any(
             "fp16" in (layer.resolved.backward_type, layer.resolved.backward_math)
             for layer in self.layers
         )
@@ -116,8 +124,16 @@ class Plan:
                 kernel=self[name].kernel and "fp32",
                 reason=reason,
                 pending=False,
+                fused="",
             )
             for name in names
+        )
+
+    def settled(self) -> "Plan":
+        """The plan once it has stopped waiting for layers that have not been called."""
+        return self.promoting(
+            [layer.name for layer in self.layers if layer.pending],
+            "it was not called in the first step",
         )
 
     def summary(self) -> str:
@@ -131,11 +147,10 @@ class Plan:
 
     def __str__(self) -> str:
         rows = [
-            (label(each.name), each.kind, str(each.asked), str(each.resolved), each.kernel)
-            + (each.reason,)
-            for each in self.layers
+            (label(x.name), x.kind, str(x.asked), str(x.resolved), x.kernel, x.note)
+            for x in self.layers
         ]
-        header = ("layer", "kind", "asked", "resolved", "kernel", "reason")
+        header = ("layer", "kind", "asked", "resolved", "kernel", "note")
         return f"{columns([header, *rows])}\n{self.summary()}"
 
     def as_json(self) -> dict[str, Any]:

@@ -15,7 +15,7 @@ from torch.nn.parallel import DistributedDataParallel
 from halfstep.errors import HalfstepError, warn
 from halfstep.files import StrPath
 from halfstep.policy import FP32, PRESETS, Policy, as_policy
-from halfstep.precision import forwards, layers
+from halfstep.precision import forwards, fusion, layers
 from halfstep.precision.capabilities import Capabilities, capabilities_of
 from halfstep.precision.forwards import Boundary, Forward
 from halfstep.precision.plan import LayerPlan, Plan, Role, make_plan, resolve, unmatched_rules
@@ -26,6 +26,7 @@ from halfstep.precision.text import mention
 
 _RUNTIME = "_halfstep_runtime"
 _OWN_FORWARD = "_halfstep_own_forward"
+_FUSES = "fuses"  # Tells a node that it may use the native unit.
 # These compute in their input's format, beside FP32 statistics where they have any.
 _ANY_FORMAT = (
     *(_BatchNorm, nn.Identity, nn.Flatten, nn.Dropout, nn.Dropout2d, nn.MaxPool1d, nn.MaxPool2d),
@@ -44,8 +45,7 @@ def install(
 ) -> "Runtime":
     """Plans for the model and changes it in place. A second call replaces the first one's plan."""
     policy, module = as_policy(policy), unwrap(model)
-    tensors = dict(chain(module.named_parameters(), module.named_buffers()))
-    device = _device_of(tensors)
+    device = device_of(module)
     infos = layers.find_layers(module, shapes)
     for rule in unmatched_rules(infos, policy):
         names = ", ".join(f"{info.name} ({info.kind})" for info in infos[1:6] or infos)
@@ -98,9 +98,11 @@ class Runtime:
 
     def __init__(self, model: nn.Module) -> None:
         self.model = model
+        self.loss_scale: float | None = None
+        """That of the latest step."""
 
     def use(self, plan: Plan) -> None:
-        self.plan = plan
+        self.plan, self._fuses = plan, fusion.applies_to(plan)
         for module in self.model.modules():
             _restore(module)
         if plan.plain and (plan.tf32 or not _asks_tf32(plan)) and not self._has_16_bit_weights():
@@ -113,21 +115,20 @@ class Runtime:
     @contextmanager
     def trying(self, plan: Plan) -> Iterator[None]:
         """Runs under another plan, then returns to the present one."""
-        before = self.plan
-        self.use(plan)
+        before, keys = self.plan, ("forward", _OWN_FORWARD)
+        installed = {m: {k: vars(m)[k] for k in keys if k in vars(m)} for m in self.model.modules()}
+        if plan is not before:
+            self.use(plan)
         try:
             yield
         finally:
-            self.use(before)
+            self.plan = before
+            for module, attributes in installed.items():
+                _restore(module)
+                vars(module).update(attributes)
 
     def in_fp32(self) -> Plan:
         return self.plan.promoting([layer.name for layer in self.plan.layers], "")
-
-    def settle(self) -> None:
-        """Stops waiting for the shapes of layers that have not been called."""
-        waiting = [layer for layer in self.plan.layers if layer.pending]
-        reason = "it was not called in the first step"
-        self.use(self.plan.with_layers(replace(x, pending=False, reason=reason) for x in waiting))
 
     def self_check(self, run: Callable[[], object]) -> None:
         """Calls `run`, and moves to FP32 each product that the device gets wrong in it."""
@@ -237,8 +238,11 @@ class Runtime:
         if role == "node" or hasattr(module, "layer_kind"):
             for product in layers.products_in(module):
                 _replace(product, self._product(layer, product))
+            module.__dict__[_FUSES] = self._fuses
             return partial(forwards.direct, own, None if layer.pending else storage)
         if role == "stock" and not _has_own_forward(module):
+            if self._fuses and type(module) in fusion.MODULES:
+                own = partial(fusion.module_forward, module, own)
             if getattr(module, "inplace", False):
                 return partial(forwards.in_place, own, storage)
             if isinstance(module, _ANY_FORMAT):
@@ -327,6 +331,7 @@ def _replace(module: nn.Module, forward: Forward) -> None:
 def _restore(module: nn.Module) -> None:
     if _OWN_FORWARD in module.__dict__:
         del module.__dict__["forward"]
+        module.__dict__.pop(_FUSES, None)
         if own := module.__dict__.pop(_OWN_FORWARD):
             module.__dict__["forward"] = own
 
@@ -343,7 +348,8 @@ def _wrappers(model: nn.Module) -> Iterator[nn.Module]:
         yield from _wrappers(inner)
 
 
-def _device_of(tensors: Mapping[str, Tensor]) -> torch.device:
+def device_of(model: nn.Module) -> torch.device:
+    tensors = dict(chain(model.named_parameters(), model.named_buffers()))
     for name, tensor in tensors.items():
         if nn.parameter.is_lazy(tensor):
             raise HalfstepError(f"{name} has no shape yet. Call the model once first.")

@@ -20,6 +20,7 @@ from halfstep.optim.average import MovingAverage
 from halfstep.optim.pure import PureUpdate, widen_state
 from halfstep.optim.state import decode, encode, load_optimizer
 from halfstep.policy import Policy, as_policy
+from halfstep.precision import fusion
 from halfstep.precision.batch import Batch, Closure, Outcome
 from halfstep.precision.loss_scale import LossScale
 from halfstep.precision.plan import Plan
@@ -29,6 +30,7 @@ from halfstep.precision.repair import Repair, check_weights, repair
 from halfstep.precision.rollback import Rollback
 from halfstep.precision.runtime import Runtime, distributed_wrapper, install, unwrap
 from halfstep.precision.self_check import checking
+from halfstep.precision.slow_cards import tell_of_fp32_arithmetic
 
 VERSION = 1
 
@@ -65,9 +67,9 @@ def prepare(
     """
     policy = as_policy(precision, loss_scale=loss_scale, rounding=rounding)
     _check_arguments(optimizer, policy, clip_norm, scheduler, ema)
-    if not any(map(nn.parameter.is_lazy, unwrap(model).parameters())):
-        check_weights(unwrap(model))
+    check_weights(unwrap(model))
     runtime = install(model, policy, training=True)
+    tell_of_fp32_arithmetic(runtime.plan, runtime.capabilities)
     widen_state(optimizer)
     if isinstance(ema, int | float):
         ema = MovingAverage(runtime.model, ema)
@@ -186,14 +188,9 @@ class Stepper:
     def _parameters(self) -> list[Tensor]:
         return [p for group in self._optimizer.param_groups for p in group["params"]]
 
-    def _scales_loss(self) -> bool:
-        plan = self.plan
-        needed = plan.scales_loss or plan.policy.weight_type == "fp16"
-        return needed or plan.policy.loss_scale != "auto"
-
     def _evaluate(self, batch: Batch) -> StepResult:
         """Leaves finite gradients, or leaves no trace of the batch."""
-        plan, scaled, repairs = self.plan, self._scales_loss(), []
+        plan, scaled, repairs = self.plan, self.plan.scales_loss, []
         scale = self._scale.value if scaled else 1.0
         self._rollback.mark()
         try:
@@ -217,6 +214,7 @@ class Stepper:
             self._forget(batch, plan)
         elif repairs and scaled:
             self._scale = self._scale.lowered_to(outcome.scale)
+        self._runtime.loss_scale = outcome.scale
         return StepResult(outcome.loss, outcome.finite, outcome.scale, tuple(repairs))
 
     def _forget(self, batch: Batch, plan: Plan) -> None:
@@ -231,7 +229,7 @@ class Stepper:
         with eagerly(), ranks.discovering(runtime.model), checking(runtime) as wrong:
             outcome = batch.run(scale)
         if runtime.plan.pending:
-            runtime.settle()
+            runtime.use(runtime.plan.settled())
         reports = ranks.gather((runtime.plan, wrong))
         first = reports[0][0]
         if any(wrong or plan.layers != first.layers for plan, wrong in reports):
@@ -240,6 +238,7 @@ class Stepper:
             self._rollback.restore()
             with eagerly():
                 outcome = batch.run(scale)
+        runtime.plan = fusion.noted(runtime.plan, runtime.layers)
         self._checked = outcome.forward_finite
         return outcome
 
@@ -269,7 +268,7 @@ class Stepper:
 
     def _advance(self) -> None:
         self._updates += 1
-        if self._scales_loss():
+        if self.plan.scales_loss:
             self._scale = self._scale.after_good_step()
         if self.ema is not None:
             self.ema.update_parameters(self._runtime.model)

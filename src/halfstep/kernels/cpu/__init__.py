@@ -3,8 +3,9 @@
 from halfstep.kernels.cpu.algorithms import kernel_name, slower_than_fp32
 from halfstep.kernels.cpu.conv import conv2d, conv2d_input_grad, conv2d_weight_grad
 from halfstep.kernels.cpu.library import Status, status
-from halfstep.kernels.cpu.norm import bias_grad, keep
+from halfstep.kernels.cpu.norm import bias_grad
 from halfstep.kernels.cpu.self_check import unsupported
+from halfstep.kernels.cpu.unit import keep
 
 __all__ = [
     "Status",

@@ -94,10 +94,10 @@ class Map(Structure):
 
 class Norm(Structure):
     _fields_ = (
-        *_fields(Image, "input output other"),
+        *_fields(Image, "input output gradient"),
         *_fields(c_void_p, "weight bias mean variance weight_grad bias_grad"),
         ("eps", c_float),
-        *_fields(Activation, "activation after"),
+        ("activation", Activation),
         ("pool", POINTER(Pool)),
     )
 

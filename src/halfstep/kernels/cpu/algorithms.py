@@ -50,17 +50,28 @@ def _by_cost(g: Geometry, shape: InputShape, weight_cost: int) -> Algorithm:
     return next(iter(_costs(g, shape, weight_cost)))
 
 
+def _is_pointwise(g: Geometry) -> bool:
+    return g == Geometry(g.channels, g.filters)
+
+
+def _is_thin(g: Geometry, limit: int) -> bool:
+    """Whether scaling the input and the sums would cost more than the products themselves."""
+    return _is_pointwise(g) and min(g.channels, g.filters) <= limit and g.channels <= 512
+
+
 def _float_algorithm(g: Geometry) -> Algorithm | None:
     if _is_depthwise(g):
         return Algorithm.DEPTHWISE
-    narrow = g.channels <= 4 and g.groups == 1 and g.dilation == (1, 1)
-    return Algorithm.NARROW if narrow else None
+    first_layer = g.channels <= 4 and g.groups == 1 and g.dilation == (1, 1)
+    return Algorithm.NARROW if first_layer or _is_thin(g, 8) else None
 
 
 def contenders(g: Geometry, shape: InputShape) -> list[Algorithm]:
     """For weights that are packed once: the algorithms worth timing, the likeliest first."""
     if algorithm := _float_algorithm(g):
         return [algorithm]
+    if _is_thin(g, 32):
+        return [Algorithm.DIRECT, Algorithm.NARROW]
     costs = _costs(g, shape, _FETCH_COST)
     return [each for each, cost in costs.items() if cost < 1.35 * min(costs.values())]
 
@@ -72,6 +83,8 @@ def forward(g: Geometry, shape: InputShape) -> Algorithm:
 
 @lru_cache(maxsize=4096)
 def input_grad(g: Geometry, shape: InputShape) -> Algorithm:
+    if _is_pointwise(g):
+        return forward(Geometry(g.filters, g.channels), shape)
     return Algorithm.DEPTHWISE if _is_depthwise(g) else _by_cost(g, shape, _PACK_COST)
 
 

@@ -3,15 +3,14 @@
 Weights are packed on every call, so they cannot go stale. Results are channels-last.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from halfstep.kernels.cpu import abi, algorithms, library
+from halfstep.kernels.cpu.operators import define
 from halfstep.kernels.geometry import Geometry, Pair
-
-_operators = torch.library.Library("halfstep", "FRAGMENT")
 
 
 def conv2d(
@@ -130,13 +129,6 @@ def _weight_grad(x: Tensor, grad: Tensor, numbers: Sequence[int]) -> Tensor:
     call = abi.WeightGrad(*images, abi.window(g), g.groups, algorithm, result.data_ptr())
     library.run(abi.Operation.WEIGHT_GRAD, call)
     return result
-
-
-def define(schema: str, kernel: Callable[..., object], fake: Callable[..., object]) -> None:
-    """Registers a CPU operator, so that dispatch traces and `torch.compile` see it."""
-    name = _operators.define(schema)
-    _operators.impl(name, kernel, "CPU")
-    _operators.impl(name, fake, "Meta")
 
 
 define(

@@ -1,0 +1,97 @@
+"""Hands batch norm, and the activation and pooling after it, to the native CPU unit."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.nn.modules.utils import _pair
+
+from halfstep.kernels.cpu import unit
+from halfstep.kernels.cpu.pool import Pooling
+from halfstep.precision.plan import Plan
+from halfstep.precision.probe import Layers
+
+Fuse = Callable[..., Tensor | None]
+"""Takes the arguments of a PyTorch function. None: that function has to run."""
+
+
+def _activation(function: str, always_in_place: bool = False) -> Fuse:
+    def fuse(input: Tensor, inplace: bool = always_in_place) -> Tensor | None:
+        return unit.activation(input, function, 0.0, inplace)
+
+    return fuse
+
+
+def _leaky(input: Tensor, negative_slope: float = 0.01, inplace: bool = False) -> Tensor | None:
+    return unit.activation(input, "leaky", negative_slope, inplace)
+
+
+def _max_pool(
+    input: Tensor,
+    kernel_size: Any,
+    stride: Any = None,
+    padding: Any = 0,
+    dilation: Any = 1,
+    ceil_mode: bool = False,
+    return_indices: bool = False,
+) -> Tensor | None:
+    sizes = [_pair(each) for each in (kernel_size, stride or kernel_size, padding)]
+    if ceil_mode or return_indices or _pair(dilation) != (1, 1) or {*map(len, sizes)} != {2}:
+        return None
+    kernel, step, (rows, columns) = sizes
+    return unit.max_pool(input, Pooling(kernel, step, (rows, rows, columns, columns)))
+
+
+_RELU, _RELU6, _SWISH, _MISH = map(_activation, ("relu", "relu6", "swish", "mish"))
+
+FUNCTIONS: dict[Any, Fuse] = {
+    **dict.fromkeys((F.relu, torch.relu, Tensor.relu), _RELU),
+    **dict.fromkeys((torch.relu_, Tensor.relu_), _activation("relu", always_in_place=True)),
+    F.relu6: _RELU6,
+    F.silu: _SWISH,
+    F.mish: _MISH,
+    F.leaky_relu: _leaky,
+    F.max_pool2d: _max_pool,
+}
+
+
+def _module(m: Any, x: Tensor) -> Tensor | None:
+    match m:
+        case nn.BatchNorm2d():
+            return unit.batch_norm(x, m)
+        case nn.LeakyReLU():
+            return _leaky(x, m.negative_slope, m.inplace)
+        case nn.MaxPool2d():
+            window = (m.kernel_size, m.stride, m.padding, m.dilation)
+            return _max_pool(x, *window, m.ceil_mode, m.return_indices)
+    return _PLAIN_ACTIVATIONS[type(m)](x, m.inplace)
+
+
+_PLAIN_ACTIVATIONS = {nn.ReLU: _RELU, nn.ReLU6: _RELU6, nn.SiLU: _SWISH, nn.Mish: _MISH}
+MODULES = (nn.BatchNorm2d, nn.LeakyReLU, nn.MaxPool2d, *_PLAIN_ACTIVATIONS)
+"""Not their subclasses, which may compute something else."""
+
+
+def module_forward(module: nn.Module, own: Callable[[Tensor], Any], input: Tensor) -> Any:
+    fused = None if torch.compiler.is_compiling() else _module(module, input)
+    return own(input) if fused is None else fused
+
+
+def applies_to(plan: Plan) -> bool:
+    """Emulation is left alone: it is there to round wherever a GPU would."""
+    return any(layer.kernel == "int16" or layer.pending for layer in plan.layers)
+
+
+def noted(plan: Plan, layers: Layers) -> Plan:
+    """The plan, saying which units the last forward pass formed."""
+    changed = []
+    for layer in plan.layers:
+        module, role = layers[layer.name]
+        norms = module.modules() if role == "node" else [module]
+        found = [unit.longest_units.pop(each) for each in norms if each in unit.longest_units]
+        if (fused := str(found[0]) if found else "") != layer.fused:
+            changed.append(replace(layer, fused=fused))
+    return plan.with_layers(changed) if changed else plan
