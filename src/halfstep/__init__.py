@@ -10,10 +10,12 @@ if TYPE_CHECKING:
     from halfstep.network.loading import load
     from halfstep.policy import Policy, Rule
     from halfstep.precision.audit import audit
+    from halfstep.precision.repair import DivergenceError
     from halfstep.precision.stepper import prepare
 
 __version__ = "0.1.0"
 __all__ = [
+    "DivergenceError",
     "HalfstepError",
     "HalfstepWarning",
     "Policy",
@@ -26,6 +28,7 @@ __all__ = [
 
 # Imported on first use, so that `halfstep --help` does not wait for PyTorch.
 _HOMES = {
+    "DivergenceError": "halfstep.precision.repair",
     "Policy": "halfstep.policy",
     "Rule": "halfstep.policy",
     "audit": "halfstep.precision.audit",

@@ -52,13 +52,13 @@ def enter(boundary: Boundary, root: bool, forward: Forward, /, *args: Any, **kwa
         if root:
             return _outermost(boundary, forward, args, kwargs)
     # Activation checkpointing calls inner layers again during backward, and needs equal results.
-    elif not _calls.inside and (root or torch._C._current_graph_task_id() == -1):
-        _calls.inside = True
+    elif root or (not _calls.inside and torch._C._current_graph_task_id() == -1):
+        was_inside, _calls.inside = _calls.inside, True
         try:
             with tf32(boundary.tf32) if boundary.device == "cuda" else nullcontext():
                 return _outermost(boundary, forward, args, kwargs)
         finally:
-            _calls.inside = False
+            _calls.inside = was_inside
     result = forward(*args, **kwargs)
     return each_tensor(WIDE, result) if boundary.widens else result
 

@@ -9,7 +9,6 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
@@ -18,35 +17,33 @@ from halfstep.precision.products import Numerics, Window, convolve, linear
 from halfstep.precision.storage import FLOATS, WIDE, Storage, each_tensor
 
 
-def _functions(names: str) -> set[Any]:
-    homes = (torch, Tensor, F, torch.linalg, torch.special, torch.fft)
-    return {getattr(home, name) for home in homes for name in names.split() if hasattr(home, name)}
+def _names(text: str) -> frozenset[str]:
+    """By name, one entry covers `torch.exp`, `Tensor.exp`, and their like in `nn.functional`."""
+    return frozenset(text.split())
 
 
-_CONVOLUTIONS = _functions("conv1d conv2d conv3d")
-_PRODUCTS = _CONVOLUTIONS | _functions(
+_CONVOLUTIONS = _names("conv1d conv2d conv3d")
+_PRODUCTS = _CONVOLUTIONS | _names(
     """conv_transpose1d conv_transpose2d conv_transpose3d linear bilinear matmul __matmul__
-    __rmatmul__ mm bmm mv addmm addbmm baddbmm addmv einsum tensordot multi_dot
+    __rmatmul__ mm bmm mv addmm addbmm baddbmm addmv einsum tensordot
     scaled_dot_product_attention multi_head_attention_forward"""
 )
-_IN_FP32 = _functions(
-    """exp exp2 expm1 sinh cosh tan pow __pow__ __rpow__ square reciprocal __rtruediv__ rsqrt
+_IN_FP32 = _names(
+    """exp exp2 expm1 sinh cosh tan pow __pow__ __rpow__ square reciprocal __rdiv__ rsqrt
     log log2 log10 log1p logit erfinv acos asin softmax log_softmax softmin gumbel_softmax
     logsumexp logcumsumexp sum nansum prod cumsum cumprod dot var std var_mean std_mean cov corrcoef
-    norm vector_norm matrix_norm renorm normalize dist cdist pdist pairwise_distance
-    cosine_similarity local_response_norm lp_pool1d lp_pool2d lp_pool3d avg_pool3d
-    grid_sample affine_grid quantile histc polar complex view_as_complex stft
-    fft ifft rfft irfft fft2 ifft2 rfft2 irfft2 fftn ifftn rfftn irfftn
-    inv inverse pinv det slogdet logdet solve cholesky qr svd svdvals eig eigh eigvalsh lstsq
+    norm renorm normalize dist cdist pdist pairwise_distance cosine_similarity local_response_norm
+    lp_pool1d lp_pool2d lp_pool3d avg_pool3d grid_sample affine_grid quantile histc
+    polar complex view_as_complex stft inverse pinverse det logdet slogdet svd
     cross_entropy binary_cross_entropy binary_cross_entropy_with_logits kl_div"""
-) | _functions(" ".join(name for name in dir(F) if name.endswith("_loss")))
-_FILLS = _functions("masked_fill masked_fill_")
+)
+_FAMILIES_IN_FP32 = ("linalg_", "fft_", "special_")
 # These take two formats as they are: they promote, or read only the other tensor's shape or type.
-_ANY_FORMATS = _functions(
+_ANY_FORMATS = _names(
     """add sub mul div __add__ __radd__ __sub__ __rsub__ __mul__ __rmul__ __truediv__ cat stack
-    add_ sub_ mul_ div_ __iadd__ __isub__ __imul__ __itruediv__ copy_ set_ to type_as view_as
-    reshape_as expand_as resize_as_ new_tensor is_set_to batch_norm backward"""
-) | {torch.autograd.grad, torch.autograd.backward}
+    add_ sub_ mul_ div_ __iadd__ __isub__ __imul__ __itruediv__ copy_ set_ __set__ to type_as
+    view_as reshape_as expand_as resize_as_ new_tensor is_set_to batch_norm backward grad"""
+)
 
 
 class Functional(TorchFunctionMode):
@@ -58,27 +55,28 @@ class Functional(TorchFunctionMode):
         self.numerics = numerics
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if func in _PRODUCTS and "out" not in kwargs:
+        name, kwargs = _name_of(func), kwargs or {}
+        if name == "__get__" or name in _ANY_FORMATS or kwargs.get("out") is not None:
+            return func(*args, **kwargs)
+        if name in _PRODUCTS:
             # The code around this layer has a mode too, and must not treat the operation again.
             with torch._C.DisableTorchFunction():
                 return _product(func, args, kwargs, self.numerics)
-        if not torch.compiler.is_compiling() and func in fusion.FUNCTIONS:
-            with torch._C.DisableTorchFunction():
-                if (fused := fusion.FUNCTIONS[func](*args, **kwargs)) is not None:
-                    return fused
-        if func in _IN_FP32 and "out" not in kwargs:
+        if name in _IN_FP32 or name.startswith(_FAMILIES_IN_FP32) or name.endswith("_loss"):
             return _call(func, WIDE, args, kwargs)
-        if func is Tensor.view and _needs_copy_to_view(*args):
+        if name == "view" and _needs_copy_to_view(*args):
             return args[0].reshape(*args[1:], *kwargs.values())
-        if func in _FILLS and len(args) == 3 and args[0].dtype == torch.float16:
+        if name.startswith("masked_fill") and len(args) == 3 and args[0].dtype == torch.float16:
             return func(*args[:2], _saturated(args[2]))
-        if len(args) + len(kwargs) < 2 or func in _ANY_FORMATS:
-            return func(*args, **kwargs)
-        formats = [each.dtype for each in _tensors((*args, *kwargs.values()))]
-        if len({dtype for dtype in formats if dtype in FLOATS}) < 2:
+        tensors = _tensors((*args, *kwargs.values()))
+        if len(tensors) < 2 or len({x.dtype for x in tensors if x.dtype in FLOATS}) < 2:
             return func(*args, **kwargs)
         return _in_one_format(func, args, kwargs)
+
+
+def _name_of(func: Any) -> str:
+    # Formatting it makes it a constant to the compiler, which otherwise cannot call its methods.
+    return f"{func.__name__}"
 
 
 def _call(func: Any, convert: Callable[[Tensor], Tensor], args: Any, kwargs: Any) -> Any:
@@ -107,9 +105,7 @@ def _saturated(value: Any) -> Any:
 
 
 def _in_one_format(func: Any, args: Any, kwargs: Any) -> Any:
-    name = getattr(func, "__name__", "")
-    if name == "__set__" or "out" in kwargs:
-        return func(*args, **kwargs)
+    name = _name_of(func)
     if name == "__setitem__" or (name.endswith("_") and not name.endswith("__")):
         target = args[0]
         if not isinstance(target, Tensor) or target.dtype not in FLOATS:
@@ -123,9 +119,9 @@ def _product(func: Any, args: Any, kwargs: Any, numerics: Numerics | None) -> An
     if numerics is None or any(each.dtype not in FLOATS and _is_number(each) for each in operands):
         return _call(func, WIDE, args, kwargs)
     store = numerics.storage
-    if func is F.linear and (found := _linear_operands(*args, **kwargs)):
+    if _name_of(func) == "linear" and (found := _linear_operands(*args, **kwargs)):
         return linear(*found, numerics, None)
-    if func in _CONVOLUTIONS and (windowed := _convolution_operands(*args, **kwargs)):
+    if _name_of(func) in _CONVOLUTIONS and (windowed := _convolution_operands(*args, **kwargs)):
         return convolve(*windowed[:3], numerics, windowed[3], None)
 
     def feed(x: Tensor) -> Tensor:

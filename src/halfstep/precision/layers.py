@@ -26,7 +26,7 @@ _EXACT = (
 # A network's losses, metrics, priors and indices. Its heads decode boxes in FP32 too.
 _EXACT_NODES = {
     *("Softmax", "AxisSoftmax", "Cost", "CrossEntropy", "SquaredError", "Accuracy"),
-    *("PoolIndices", "PriorBox", "JoinPriors", "Ssd"),
+    *("PoolIndices", "PriorBox", "JoinPriors", "Ssd", "MultiBoxLoss"),
 }
 
 
@@ -97,7 +97,7 @@ def describe(name: str, module: nn.Module, role: Role, shape: Sequence[int] | No
     kind = kind or parametrize.type_before_parametrizations(module).__name__
     products = products_in(module) if role in ("product", "node") else []
     if not products or (geometry := geometry_of(products[0])) is None:
-        return LayerInfo(name, kind, role)
+        return LayerInfo(name, kind, "product" if products else role)
     if shape is not None and isinstance(products[0], nn.Linear):
         shape = (prod(shape) // max(geometry.channels, 1), geometry.channels, 1, 1)
     elif shape is not None:

@@ -84,8 +84,11 @@ class Watcher(TorchDispatchMode):
 
     def _position(self) -> tuple[str | None, str]:
         node: Any = torch._C._current_autograd_node()
-        if node is None or self._stack:
-            return self._stack[-1] if self._stack else None, "forward"
+        if self._stack:
+            return self._stack[-1], "forward"
+        if node is None:
+            # DDP unpacks its buckets at the end of the backward pass, outside any node.
+            return None, "forward" if torch._C._current_graph_task_id() == -1 else "backward"
         if node.name() == "ToCopyBackward0":
             node = node.next_functions[0][0]  # The gradient is narrowed for the layer before it.
         if hasattr(node, "variable"):
@@ -156,7 +159,7 @@ class Probe(Watcher):
         """The origin to blame if none can be traced to the result."""
         self._origins: dict[int, Origin] = {}
         self._constants = set(
-            map(_address, floats_in([*chain(model.parameters(), model.buffers())]))
+            map(address_of, floats_in([*chain(model.parameters(), model.buffers())]))
         )
 
     def start_closure(self, index: int) -> None:
@@ -164,7 +167,7 @@ class Probe(Watcher):
 
     def origin_of(self, tensors: list[Tensor]) -> Origin | None:
         spoiled = (x for x in floats_in(tensors) if not math.isfinite(peak_of(x)))
-        return min(filter(None, (self._origins.get(_address(x)) for x in spoiled)), default=None)
+        return min(filter(None, (self._origins.get(address_of(x)) for x in spoiled)), default=None)
 
     def see(
         self, operation: Any, args: Any, result: Any, layer: str | None, direction: str
@@ -174,11 +177,11 @@ class Probe(Watcher):
             peak = peak_of(output)
             if not math.isfinite(peak):
                 origin = self._trace(operation, args, output, layer, direction)
-                self._origins[_address(output)] = origin
+                self._origins[address_of(output)] = origin
                 self.likeliest = min(origin, self.likeliest or origin)
                 continue
             if not operation._schema.is_mutable:
-                self._origins.pop(_address(output), None)
+                self._origins.pop(address_of(output), None)
             self.peaks[layer, direction] = max(peak, self.peaks.get((layer, direction), 0.0))
             held = direction == "backward" and output.dtype == torch.float16
             # Backward also casts saved activations and weights, which the scale does not reach.
@@ -187,7 +190,7 @@ class Probe(Watcher):
 
     def _reads_weights(self, operation: Any, args: Any) -> bool:
         casts = operation is torch.ops.aten._to_copy.default
-        return casts and _address(args[0][0]) in self._constants
+        return casts and address_of(args[0][0]) in self._constants
 
     def _trace(
         self, operation: Any, args: Any, output: Tensor, layer: str | None, direction: str
@@ -199,12 +202,12 @@ class Probe(Watcher):
 
         candidates, magnitude = [], 0.0
         for operand in floats_in(args):
-            peak, address = peak_of(operand), _address(operand)
+            peak, address = peak_of(operand), address_of(operand)
             if math.isfinite(peak):
                 magnitude = max(magnitude, peak)
             elif address in self._origins:
                 candidates.append(self._origins[address])
-            elif address == _address(output):
+            elif address == address_of(output):
                 continue  # It has just been overwritten, so what it held is unknown.
             elif address in self._constants:
                 candidates.append(here(Source.CONSTANT))
@@ -223,11 +226,13 @@ class Probe(Watcher):
         return here(Source.COMPUTED, magnitude)
 
 
-def _address(x: Tensor) -> int:
+def address_of(x: Tensor) -> int:
     return x.untyped_storage().data_ptr()
 
 
 def _first_bad(x: Tensor) -> str:
+    if x._base is not None and x._base.numel() == x.numel() and x.shape[2:] == (1, 1):
+        x = x._base  # A linear layer's input, as the user gave it.
     bad = ~x.isfinite()
     index = [int(i) for i in torch.unravel_index(bad.flatten().byte().argmax(), x.shape)]
     return f"{float(x[tuple(index)])} at {index} of a tensor of shape {list(x.shape)}"

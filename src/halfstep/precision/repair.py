@@ -87,6 +87,8 @@ def repair(batch: Batch, failed: Outcome, dynamic: bool) -> tuple[Outcome, list[
 def check_weights(model: nn.Module) -> None:
     statistics = [(name, each) for name, each in model.named_buffers() if "running_" in name]
     for name, tensor in [*model.named_parameters(), *statistics]:
+        if nn.parameter.is_lazy(tensor) or tensor.is_meta:
+            continue
         if bad := int((~tensor.detach().isfinite()).sum()):
             raise DivergenceError(
                 f"{name} is not finite in {bad} of its {tensor.numel()} values. Go back to the "

@@ -115,14 +115,14 @@ class Runtime:
     @contextmanager
     def trying(self, plan: Plan) -> Iterator[None]:
         """Runs under another plan, then returns to the present one."""
-        before, keys = self.plan, ("forward", _OWN_FORWARD)
+        before, keys = (self.plan, self._fuses), ("forward", _OWN_FORWARD, _FUSES)
         installed = {m: {k: vars(m)[k] for k in keys if k in vars(m)} for m in self.model.modules()}
-        if plan is not before:
+        if plan is not self.plan:
             self.use(plan)
         try:
             yield
         finally:
-            self.plan = before
+            self.plan, self._fuses = before
             for module, attributes in installed.items():
                 _restore(module)
                 vars(module).update(attributes)

@@ -4,6 +4,7 @@ import copy
 import inspect
 import signal
 import threading
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
@@ -14,7 +15,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from halfstep.errors import HalfstepError, warn
+from halfstep.errors import HalfstepError, HalfstepWarning, warn
 from halfstep.files import StrPath
 from halfstep.optim.average import MovingAverage
 from halfstep.optim.pure import PureUpdate, widen_state
@@ -28,7 +29,7 @@ from halfstep.precision.probe import eagerly
 from halfstep.precision.ranks import Ranks
 from halfstep.precision.repair import Repair, check_weights, repair
 from halfstep.precision.rollback import Rollback
-from halfstep.precision.runtime import Runtime, distributed_wrapper, install, unwrap
+from halfstep.precision.runtime import Runtime, device_of, distributed_wrapper, install, unwrap
 from halfstep.precision.self_check import checking
 from halfstep.precision.slow_cards import tell_of_fp32_arithmetic
 
@@ -201,7 +202,7 @@ class Stepper:
                 outcome, repairs = repair(batch, outcome, scaled and self._scale.dynamic)
             for each in repairs:
                 if each.action != "lowered the scale":
-                    warn(str(each))
+                    warnings.warn(str(each), HalfstepWarning, stacklevel=3)
         except BaseException:
             self._rollback.restore()
             self._forget(batch, plan)
@@ -225,6 +226,11 @@ class Stepper:
     def _first_run(self, batch: Batch, scale: float) -> Outcome:
         """Also completes the plan, checks the device's kernels, and agrees with the other ranks."""
         runtime, ranks = self._runtime, self._ranks
+        if (device := device_of(runtime.model)) != runtime.device:
+            raise HalfstepError(
+                f"the model was prepared on {runtime.device} and is now on {device}. Move it "
+                "first, then call prepare."
+            )
         self.diagnosing = True
         with eagerly(), ranks.discovering(runtime.model), checking(runtime) as wrong:
             outcome = batch.run(scale)

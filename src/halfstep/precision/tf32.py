@@ -24,3 +24,15 @@ def tf32(allowed: bool) -> Iterator[None]:
     finally:
         for flag, value in zip(flags, before, strict=True):
             flag.fp32_precision = value
+
+
+@contextmanager
+def agreeing_with_older_flag() -> Iterator[None]:
+    """For `torch.export`, which reads cuDNN's `allow_tf32` and so needs ours to say the same."""
+    with tf32(True):
+        try:
+            allowed = torch.backends.cudnn.allow_tf32
+        except RuntimeError:
+            allowed = False
+    with tf32(allowed):
+        yield
