@@ -82,7 +82,7 @@ hs_status check(const hs_conv& c, bool packing) {
 
 hs_status check(const hs_weight_grad& g) {
   if (!g.input.data || !g.gradient.data || !g.result) return HS_MISSING_POINTER;
-  if (g.algorithm == HS_NARROW) return HS_BAD_ALGORITHM;
+
   return check_geometry(g.input, g.gradient, g.window, g.groups, g.algorithm);
 }
 

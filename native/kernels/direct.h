@@ -47,17 +47,33 @@ class DirectConv {
   void run(int index, const DirectScratch& scratch) const {
     const TaskGrid::Task task = grid_[index];
     const hs_conv conv = group_of(conv_, task.group);
+    for (int block = task.blocks.begin; block < task.blocks.end; ++block) {
+      convolve(conv, task, grid_.rows(block), scratch);
+    }
+  }
+
+ private:
+  void convolve(const hs_conv& conv, TaskGrid::Task task, Range rows,
+                const DirectScratch& scratch) const {
     const Patches patches{conv.input, conv.window, conv.output.height, conv.output.width};
-    quantize_patches(patches, task.rows, weights_.blocks, scratch.values, scratch.matrix);
+    quantize_patches(patches, rows, weights_.blocks, scratch.values, scratch.matrix);
+    Lookahead lookahead;
+    if (weights_.stay_cached()) {
+      const double pace = double(pixels(conv.input)) / pixels(conv.output);
+      const Size lead = Size{conv.window.kernel[0] - 1} * conv.input.width;
+      lookahead.add(conv.residual, rows.end, rows.size());
+      lookahead.add(conv.output, rows.end, rows.size());
+      lookahead.add(conv.input, rows.end * pace + lead, rows.size() * pace + 1);
+    }
     for (int panel = task.panels.begin; panel < task.panels.end; ++panel) {
       const int columns = weights_.columns_of(panel);
-      scratch.matrix.multiply_panel(0, {0, task.rows.size()}, weights_.at(task.group, panel, 0),
-                                    columns, scratch.products);
+      scratch.matrix.multiply_panel(0, {0, rows.size()}, weights_.at(task.group, panel, 0), columns,
+                                    scratch.products, &lookahead);
       with_writers(conv, [&](auto writer_for) {
         for (int lane = 0; lane < columns; lane += kLanes) {
           const auto writer = writer_for(panel * kPanel + lane);
           const float* product = scratch.products + lane;
-          for (int row = task.rows.begin; row < task.rows.end; ++row, product += kPanel) {
+          for (int row = rows.begin; row < rows.end; ++row, product += kPanel) {
             writer.prefetch(row + 16);
             writer.write(row, load(product));
           }
@@ -66,9 +82,8 @@ class DirectConv {
     }
   }
 
- private:
   int most_rows() const {
-    const Size budget = weights_.bytes(1) <= 320 << 10 ? 32 << 10 : 400 << 10;
+    const Size budget = weights_.stay_cached() ? 32 << 10 : 400 << 10;
     const Size rows = budget / (2 * round_up(weights_.blocks.depth, 2 * kLanes) + 4 * kPanel);
     return min(round_up(max(rows, 56), kTileRows), 16 * kTileRows);
   }

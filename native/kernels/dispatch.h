@@ -84,6 +84,8 @@ class Launcher {
         return sum_in_parts<WeightGrad<WinogradSource<Winograd2>>>(grad);
       case HS_WINOGRAD_4:
         return sum_in_parts<WeightGrad<WinogradSource<Winograd4>>>(grad);
+      case HS_NARROW:
+        return sum_in_parts<NarrowWeightGrad>(grad);
       case HS_DEPTHWISE:
         return sum_in_parts<DepthwiseWeightGrad>(grad);
       default:

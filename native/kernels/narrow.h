@@ -8,122 +8,154 @@
 
 namespace {
 
-class NarrowConv {
-  static constexpr int kPixels = kLanes > 8 ? 8 : 6;
+// Output pixels at a time.
+constexpr int kNarrowPixels = kLanes > 8 ? 8 : 6;
 
+// The input under one line of output, as floats with their padding.
+class NarrowLines {
  public:
   struct Scratch {
-    float* lines;  // [kernel row][plane]: the input under one output line, with its padding
-    int* offsets;  // where each term of the first output pixel lies in them
+    float* values;  // [kernel row][plane]
+    int* offsets;   // where each term of the line's first pixel lies in them
   };
 
-  NarrowConv(const hs_conv& conv, int threads)
-      : conv_(conv),
-        flat_(is_pointwise(conv.window) && !conv.planar),
-        width_(flat_ ? round_up(divide_up(2048, conv.input.channels), kPixels) : conv.output.width),
-        lines_(divide_up(pixels(conv.output), width_)),
-        tasks_(task_count(lines_,
-                          divide_up(65536, Size{width_} * PackFloat::depth(conv) *
-                                               max(conv.output.channels, kLanes)),
-                          threads)),
-        planes_(conv.planar ? conv.input.channels : 1),
-        cell_(conv.input.channels / planes_),
-        line_length_(2 * kLanes +
-                     round_up(cell_ * (round_up(width_, kPixels) * conv.window.stride[1] +
-                                       conv.window.kernel[1] + conv.window.padding[1]),
-                              kLanes)) {}
-
-  int tasks() const { return tasks_; }
-  Scratch scratch(Arena& arena) const {
-    return {arena.take<float>(conv_.window.kernel[0] * planes_ * line_length_ + kLanes),
-            arena.take<int>(PackFloat::depth(conv_))};
+  NarrowLines(const hs_image& input, const hs_image& output, const hs_window& window, bool planar)
+      : input_(input),
+        output_(output),
+        window_(window),
+        flat_(is_pointwise(window) && !planar),
+        width_(flat_ ? round_up(divide_up(2048, input.channels), kNarrowPixels) : output.width),
+        planes_(planar ? input.channels : 1),
+        cell_(input.channels / planes_) {
+    if (planar) input_.pitch = 1;
+    const Size cells =
+        round_up(width_, kNarrowPixels) * window.stride[1] + window.kernel[1] + window.padding[1];
+    length_ = round_up(cells * cell_, kLanes) + 2 * kLanes;
   }
 
-  void run(int task, Scratch scratch) const {
+  int count() const { return divide_up(pixels(output_), width_); }
+  int terms() const { return taps(window_) * input_.channels; }
+  Size products_in_line() const { return Size{width_} * terms() * max(output_.channels, kLanes); }
+  // From one output pixel's terms to the next one's.
+  Size step() const { return window_.stride[1] * cell_; }
+
+  Scratch scratch(Arena& arena) const {
+    return {arena.take<float>(window_.kernel[0] * planes_ * length_ + kLanes),
+            arena.take<int>(terms())};
+  }
+
+  // Calls body(output pixels) after reading each line.
+  template <class Body>
+  void each(Range lines, Scratch scratch, Body body) const {
     int* offset = scratch.offsets;
-    for (int ky = 0; ky < conv_.window.kernel[0]; ++ky) {
-      for (int kx = 0; kx < conv_.window.kernel[1]; ++kx) {
-        for (int c = 0; c < conv_.input.channels; ++c) {
-          *offset++ =
-              ky * planes_ * line_length_ + kx * cell_ + (conv_.planar ? c * line_length_ : c);
+    for (int ky = 0; ky < window_.kernel[0]; ++ky) {
+      for (int kx = 0; kx < window_.kernel[1]; ++kx) {
+        for (int c = 0; c < input_.channels; ++c) {
+          *offset++ = ky * planes_ * length_ + kx * cell_ + (planes_ > 1 ? c * length_ : c);
         }
       }
     }
-    const Range lines = share(lines_, tasks_, task);
     for (int line = lines.begin; line < lines.end; ++line) {
-      const Range outputs{line * width_, int(min(pixels(conv_.output), (line + 1) * width_))};
-      with_type(conv_.input,
-                [&](auto element) { read<decltype(element)>(line, outputs, scratch.lines); });
-      with_writers(conv_, [&](auto writer_for) {
-        for (int filter = 0; filter < conv_.output.channels; filter += kPanel) {
-          if (conv_.output.channels - filter > kLanes) {
-            convolve_line(outputs, filter, scratch, writer_for(filter),
-                          writer_for(filter + kLanes));
-          } else {
-            convolve_line(outputs, filter, scratch, writer_for(filter));
-          }
-        }
-      });
+      const Range outputs{line * width_, int(min(pixels(output_), (line + 1) * width_))};
+      with_type(input_,
+                [&](auto element) { read<decltype(element)>(line, outputs, scratch.values); });
+      body(outputs);
     }
   }
 
  private:
   template <class T>
   void read(int line, Range outputs, float* padded) const {
-    hs_image in = conv_.input;
-    if (conv_.planar) in.pitch = 1;
-    if (flat_) return read_run(pixel_at<T>(in, outputs.begin), in.pitch, outputs.size(), 0, padded);
-    const hs_window& w = conv_.window;
-    const int n = line / conv_.output.height, y = line % conv_.output.height;
-    for (int ky = 0; ky < w.kernel[0]; ++ky) {
-      const int iy = y * w.stride[0] - w.padding[0] + ky;
-      const int count = iy < 0 || iy >= in.height ? 0 : in.width;
-      for (int plane = 0; plane < planes_; ++plane, padded += line_length_) {
-        const T* source = pixel_at<T>(in, pixel_index(in, n * planes_ + plane, iy, 0));
-        read_run(source, in.pitch, count, w.padding[1], padded);
+    if (flat_) return read_run(pixel_at<T>(input_, outputs.begin), outputs.size(), padded);
+    const int n = line / output_.height, y = line % output_.height;
+    for (int ky = 0; ky < window_.kernel[0]; ++ky) {
+      const int iy = y * window_.stride[0] - window_.padding[0] + ky;
+      const int count = iy < 0 || iy >= input_.height ? 0 : input_.width;
+      for (int plane = 0; plane < planes_; ++plane, padded += length_) {
+        read_run(pixel_at<T>(input_, pixel_index(input_, n * planes_ + plane, iy, 0)), count,
+                 padded);
       }
     }
   }
 
   template <class T>
-  void read_run(const T* source, int pitch, int count, int padding, float* padded) const {
-    const int left = padding * cell_, length = count * cell_, run = pitch == cell_ ? length : cell_;
+  void read_run(const T* source, int count, float* padded) const {
+    const int left = window_.padding[1] * cell_, values = count * cell_;
+    const int run = input_.pitch == cell_ ? values : cell_;
     clear(padded, left);
-    for (int k = 0; k < length; k += run, source += pitch) widen(source, run, padded + left + k);
-    clear(padded + left + length, line_length_ - left - length);
+    for (int k = 0; k < values; k += run, source += input_.pitch)
+      widen(source, run, padded + left + k);
+    clear(padded + left + values, length_ - left - values);
   }
 
+  hs_image input_, output_;
+  hs_window window_;
+  bool flat_;  // pointwise, so that any run of pixels can serve as a line
+  int width_, planes_, cell_;
+  Size length_;
+};
+
+// One register for each pointer. GCC would otherwise work them all out again in the inner loop.
+template <int N, class Make>
+HS_INLINE void pin_pointers(const float* (&pointers)[N], Make make) {
+  HS_UNROLL
+  for (int i = 0; i < N; ++i) {
+    pointers[i] = make(i);
+    asm("" : "+r"(pointers[i]));
+  }
+}
+
+class NarrowConv {
+ public:
+  NarrowConv(const hs_conv& conv, int threads)
+      : conv_(conv),
+        lines_(conv.input, conv.output, conv.window, conv.planar),
+        tasks_(task_count(lines_.count(), divide_up(65536, lines_.products_in_line()), threads)) {}
+
+  int tasks() const { return tasks_; }
+  NarrowLines::Scratch scratch(Arena& arena) const { return lines_.scratch(arena); }
+
+  void run(int task, NarrowLines::Scratch scratch) const {
+    lines_.each(share(lines_.count(), tasks_, task), scratch, [&](Range outputs) {
+      with_writers(conv_, [&](auto writer_for) {
+        for (int filter = 0; filter < conv_.output.channels; filter += kPanel) {
+          if (conv_.output.channels - filter > kLanes) {
+            convolve(outputs, filter, scratch, writer_for(filter), writer_for(filter + kLanes));
+          } else {
+            convolve(outputs, filter, scratch, writer_for(filter));
+          }
+        }
+      });
+    });
+  }
+
+ private:
   template <class... Writers>
-  __attribute__((noinline)) void convolve_line(Range outputs, int filter, Scratch scratch,
-                                               const Writers... writers) const {
+  __attribute__((noinline)) void convolve(Range outputs, int filter, NarrowLines::Scratch scratch,
+                                          const Writers... writers) const {
     constexpr int kVectors = sizeof...(Writers);
-    const int width = outputs.size(), terms = PackFloat::depth(conv_);
-    const Size step = conv_.window.stride[1] * cell_;
-    const Size vector_stride = PackFloat::vector_stride(conv_);
-    const float* first_weight =
+    const int terms = lines_.terms();
+    const Size step = lines_.step(), vector_stride = PackFloat::vector_stride(conv_);
+    const float* weights =
         static_cast<const float*>(conv_.packed) + filter / kLanes * vector_stride;
-    for (int x = 0; x < width; x += kPixels) {
-      Floats sums[kPixels][kVectors] = {};
-      const float* weight = first_weight;
-      const float* starts[kPixels];
-      HS_UNROLL
-      for (int p = 0; p < kPixels; ++p) {
-        starts[p] = scratch.lines + (x + p) * step;
-        asm("" : "+r"(starts[p]));  // one register each, or GCC recomputes them for every term
-      }
+    for (int x = 0; x < outputs.size(); x += kNarrowPixels) {
+      Floats sums[kNarrowPixels][kVectors] = {};
+      const float* starts[kNarrowPixels];
+      pin_pointers(starts, [&](int p) HS_LAMBDA { return scratch.values + (x + p) * step; });
+      const float* weight = weights;
       for (int term = 0; term < terms; ++term, weight += kLanes) {
         const Size offset = scratch.offsets[term];
         const Floats w[2] = {load(weight), load(weight + (kVectors - 1) * vector_stride)};
         HS_UNROLL
-        for (int p = 0; p < kPixels; ++p) {
+        for (int p = 0; p < kNarrowPixels; ++p) {
           const Floats value = broadcast(starts[p][offset]);
           HS_UNROLL
           for (int v = 0; v < kVectors; ++v) sums[p][v] += value * w[v];
         }
       }
       HS_UNROLL
-      for (int p = 0; p < kPixels; ++p) {
-        if (x + p >= width) break;
+      for (int p = 0; p < kNarrowPixels; ++p) {
+        if (x + p >= outputs.size()) break;
         int v = 0;
         (writers.write(outputs.begin + x + p, sums[p][v++]), ...);
       }
@@ -131,9 +163,75 @@ class NarrowConv {
   }
 
   hs_conv conv_;
-  bool flat_;  // pointwise, so that any run of pixels can serve as a line
-  int width_, lines_, tasks_, planes_, cell_;
-  Size line_length_;
+  NarrowLines lines_;
+  int tasks_;
+};
+
+// Each task sums some lines into its own copy of the result.
+class NarrowWeightGrad {
+  static constexpr int kTerms = 9;  // at a time
+
+ public:
+  struct Scratch {
+    NarrowLines::Scratch lines;
+    float* sums;  // [vector of filters][term][lane]
+  };
+
+  NarrowWeightGrad(const hs_weight_grad& grad, int threads)
+      : gradient_(grad.gradient),
+        lines_(grad.input, grad.gradient, grad.window, false),
+        parts_(min(threads, lines_.count())),
+        padded_terms_(round_up(lines_.terms(), kTerms)) {}
+
+  int parts() const { return parts_; }
+  int tasks() const { return parts_; }
+  Scratch scratch(Arena& arena) const {
+    return {lines_.scratch(arena), arena.take<float>(sum_count())};
+  }
+
+  void run(int task, Scratch scratch, float* result) const {
+    clear(scratch.sums, sum_count());
+    lines_.each(share(lines_.count(), parts_, task), scratch.lines, [&](Range outputs) {
+      with_type(gradient_, [&](auto element) { add_line<decltype(element)>(outputs, scratch); });
+    });
+    for (int f = 0; f < gradient_.channels; ++f) {
+      const float* sums = scratch.sums + f / kLanes * padded_terms_ * kLanes + f % kLanes;
+      for (int term = 0; term < lines_.terms(); ++term) *result++ = sums[term * kLanes];
+    }
+  }
+
+ private:
+  Size sum_count() const { return padded_terms_ * round_up(gradient_.channels, kLanes); }
+
+  template <class T>
+  __attribute__((noinline)) void add_line(Range outputs, Scratch scratch) const {
+    const Size step = lines_.step(), pitch = gradient_.pitch, end = outputs.size() * step;
+    const int terms = lines_.terms();
+    float* total = scratch.sums;
+    for (int f = 0; f < gradient_.channels; f += kLanes) {
+      const Lanes lanes(gradient_.channels - f);
+      for (int first = 0; first < terms; first += kTerms) {
+        const float* starts[kTerms];
+        pin_pointers(starts, [&](int i) HS_LAMBDA {
+          return scratch.lines.values + scratch.lines.offsets[min(first + i, terms - 1)];
+        });
+        Floats sums[kTerms] = {};
+        const T* source = pixel_at<T>(gradient_, outputs.begin) + f;
+        for (Size at = 0; at < end; at += step, source += pitch) {
+          const Floats g = load(source, lanes);
+          HS_UNROLL
+          for (int i = 0; i < kTerms; ++i) sums[i] += broadcast(starts[i][at]) * g;
+        }
+        HS_UNROLL
+        for (int i = 0; i < kTerms; ++i, total += kLanes) store(total, load(total) + sums[i]);
+      }
+    }
+  }
+
+  hs_image gradient_;
+  NarrowLines lines_;
+  int parts_;
+  Size padded_terms_;
 };
 
 }  // namespace

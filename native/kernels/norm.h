@@ -9,12 +9,12 @@ namespace {
 class BatchNorm {
  public:
   BatchNorm(const hs_norm& norm, int threads)
-      : norm_(norm),
-        count_(pixels(norm.input)),
-        channels_(norm.input.channels),
-        padded_(round_up(channels_, kLanes)),
-        run_(max(32, 4096 / padded_)),
-        parts_(max(1, min(threads, Size{count_} * channels_ / 8192))) {}
+      : norm_(norm), real_channels_(norm.input.channels), real_count_(pixels(norm.input)) {
+    fill_vectors();
+    count_ = pixels(norm_.input), channels_ = norm_.input.channels;
+    padded_ = round_up(channels_, kLanes), run_ = max(32, 4096 / padded_);
+    parts_ = max(1, min(threads, Size{count_} * channels_ / 8192));
+  }
 
   Size workspace_bytes() const {
     Arena arena;
@@ -44,6 +44,21 @@ class BatchNorm {
   struct Two {
     Floats first, second;
   };
+
+  // Where the channels would leave lanes empty, several pixels are taken as one.
+  void fill_vectors() {
+    int fold = 1;
+    while (real_channels_ * fold % kLanes) fold *= 2;
+    hs_image* const images[] = {&norm_.input, &norm_.output, &norm_.gradient};
+    for (const hs_image* image : images) {
+      if (norm_.pool || real_count_ % fold || (image->data && image->pitch != real_channels_))
+        return;
+    }
+    for (hs_image* image : images) {
+      image->batch = image->height = 1, image->width = real_count_ / fold;
+      image->channels = image->pitch = real_channels_ * fold;
+    }
+  }
 
   Buffers buffers(Arena& arena) const {
     const auto list = [&] { return arena.take<float>(padded_); };
@@ -91,6 +106,9 @@ class BatchNorm {
     for (int part = 1; part < parts_; ++part) {
       for (int i = 0; i < 2 * padded_; ++i) sums[i] += sums[Size{part} * 2 * padded_ + i];
     }
+    for (int c = real_channels_; c < channels_; ++c) {
+      sums[c % real_channels_] += sums[c], sums[padded_ + c % real_channels_] += sums[padded_ + c];
+    }
   }
 
   float reciprocal_spread(int c) const {
@@ -101,12 +119,13 @@ class BatchNorm {
     for (int c = 0; c < padded_; ++c) {
       b.mean[c] = b.scale[c] = b.bias[c] = b.offset[c] = b.tilt[c] = 0;
       if (c >= channels_) continue;
-      const float reciprocal = reciprocal_spread(c);
-      b.mean[c] = norm_.mean[c], b.scale[c] = norm_.weight[c] * reciprocal,
-      b.bias[c] = norm_.bias[c];
+      const int real = c % real_channels_;
+      const float reciprocal = reciprocal_spread(real);
+      b.mean[c] = norm_.mean[real], b.bias[c] = norm_.bias[real];
+      b.scale[c] = norm_.weight[real] * reciprocal;
       if (!backward) continue;
-      b.offset[c] = norm_.bias_grad[c] / count_;
-      b.tilt[c] = norm_.weight_grad[c] * reciprocal / count_;
+      b.offset[c] = norm_.bias_grad[real] / real_count_;
+      b.tilt[c] = norm_.weight_grad[real] * reciprocal / real_count_;
     }
   }
 
@@ -116,21 +135,29 @@ class BatchNorm {
     HS_INLINE Channels(const hs_image& input, const Buffers& b, int c)
         : lanes(input.channels - c),
           first(c),
+          ahead(max(4096, 32 * input.pitch)),
           image(input),
           mean(load(b.mean + c)),
           scale(load(b.scale + c)),
           bias(load(b.bias + c)) {}
     HS_INLINE Floats read(const hs_image& from, Size pixel) const {
-      return load(pixel_at<T>(from, pixel) + first, lanes);
+      return load(at(from, pixel), lanes);
     }
     HS_INLINE void write(const hs_image& to, Size pixel, Floats value) const {
-      store(pixel_at<T>(to, pixel) + first, value, lanes);
+      store(at(to, pixel), value, lanes);
+    }
+    // Channel after channel is no pattern that the hardware follows, so the next run is asked for.
+    HS_INLINE T* at(const hs_image& in, Size pixel) const {
+      T* address = pixel_at<T>(in, pixel) + first;
+      __builtin_prefetch(address + ahead, 0, 2);
+      return address;
     }
     HS_INLINE Floats centred(Size pixel) const { return read(image, pixel) - mean; }
     HS_INLINE Floats normalized(Floats centred) const { return centred * scale + bias; }
 
     Lanes lanes;
     int first;
+    Size ahead;
     hs_image image;
     Floats mean, scale, bias;
   };
@@ -147,15 +174,16 @@ class BatchNorm {
       }
       store(b.mean + c, sum / float(samples));
     }
+    for (int c = real_channels_; c < channels_; ++c) b.mean[c] = b.mean[c - real_channels_];
     reduce(b.sums, [&](int c) {
       return [in = Channels<T>(norm_.input, b, c)](int pixel) HS_LAMBDA {
         const Floats x = in.centred(pixel);
         return Two{x, x * x};
       };
     });
-    for (int c = 0; c < channels_; ++c) {
-      const double shift = b.sums[c] / count_;
-      const double variance = b.sums[padded_ + c] / count_ - shift * shift;
+    for (int c = 0; c < real_channels_; ++c) {
+      const double shift = b.sums[c] / real_count_;
+      const double variance = b.sums[padded_ + c] / real_count_ - shift * shift;
       norm_.mean[c] = b.mean[c] + shift;
       norm_.variance[c] = variance < 0 ? 0 : variance;
     }
@@ -183,7 +211,7 @@ class BatchNorm {
             return Two{g, g * x};
           };
     });
-    for (int c = 0; c < channels_; ++c) {
+    for (int c = 0; c < real_channels_; ++c) {
       norm_.bias_grad[c] = b.sums[c];
       norm_.weight_grad[c] = b.sums[padded_ + c] * reciprocal_spread(c);
     }
@@ -207,6 +235,7 @@ class BatchNorm {
   }
 
   hs_norm norm_;
+  int real_channels_, real_count_;
   int count_, channels_, padded_, run_, parts_;
 };
 

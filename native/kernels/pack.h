@@ -22,6 +22,7 @@ struct PackedWeights {
         data(static_cast<int32_t*>(conv.packed)) {}
 
   Size bytes(int groups) const { return Size{groups} * panels * positions * position_words * 4; }
+  bool stay_cached() const { return bytes(1) <= 320 << 10; }  // in a core's own cache
   int columns_of(int panel) const { return min(kPanel, columns - panel * kPanel); }
   int32_t* at(int group, int panel, int position) const {
     return data + ((Size{group} * panels + panel) * positions + position) * position_words;

@@ -93,25 +93,37 @@ HS_INLINE void spread_gradient(const hs_pool& pool, const hs_image gradient, int
   const int width = pool.input.width, height = pool.input.height;
   const uint8_t* choices = pool.choices + c;
   const Lanes lanes(gradient.channels - c);
+  const bool overlapping = w.kernel[0] > w.stride[0] || w.kernel[1] > w.stride[1];
+  const auto chosen = [&](Size output, int tap) HS_LAMBDA {
+    const Floats value = load(pixel_at<T>(gradient, output) + c, lanes);
+    return load(choices + output * gradient.channels) == tap ? value : Floats{};
+  };
   for (int pixel = pixels.begin; pixel < pixels.end;) {
     const int x = pixel % width, y = pixel / width % height, n = pixel / width / height;
+    const int end = min(pixels.end, pixel + width - x);
     // The last window to reach a pixel, and its tap there. Each earlier one is a stride further.
-    const int last_y = (y + w.padding[0]) / w.stride[0],
-              first_ky = (y + w.padding[0]) % w.stride[0];
+    int last_y = (y + w.padding[0]) / w.stride[0], first_ky = (y + w.padding[0]) % w.stride[0];
     int last_x = (x + w.padding[1]) / w.stride[1], first_kx = (x + w.padding[1]) % w.stride[1];
-    for (const int end = min(pixels.end, pixel + width - x); pixel < end; ++pixel) {
+    while (last_y >= gradient.height) --last_y, first_ky += w.stride[0];
+    const int lines = min(last_y + 1, divide_up(max(0, w.kernel[0] - first_ky), w.stride[0]));
+    const Size line = pixel_index(gradient, n, last_y, 0);
+    const int row_tap = first_ky * w.kernel[1], tap_step = w.stride[0] * w.kernel[1];
+    const auto advance = [&]() HS_LAMBDA {
+      ++pixel;
+      if (++first_kx == w.stride[1]) first_kx = 0, ++last_x;
+    };
+    for (; !overlapping && pixel < end; advance()) {
+      const bool covered = lines && first_kx < w.kernel[1] && last_x < gradient.width;
+      write(pixel, HS_LIKELY(covered) ? chosen(line + last_x, row_tap + first_kx) : Floats{});
+    }
+    for (; pixel < end; advance()) {
       Floats sum = {};
-      for (int oy = last_y, ky = first_ky; oy >= 0 && ky < w.kernel[0]; --oy, ky += w.stride[0]) {
-        for (int ox = last_x, kx = first_kx; ox >= 0 && kx < w.kernel[1]; --ox, kx += w.stride[1]) {
-          if (oy >= gradient.height || ox >= gradient.width) continue;
-          const Size source = pixel_index(gradient, n, oy, ox);
-          const Floats value = load(pixel_at<T>(gradient, source) + c, lanes);
-          sum = load(choices + source * gradient.channels) == ky * w.kernel[1] + kx ? sum + value
-                                                                                    : sum;
-        }
+      for (int ox = last_x, kx = first_kx; ox >= 0 && kx < w.kernel[1]; --ox, kx += w.stride[1]) {
+        if (ox >= gradient.width) continue;
+        for (int i = 0; i < lines; ++i)
+          sum += chosen(line - i * gradient.width + ox, row_tap + i * tap_step + kx);
       }
       write(pixel, sum);
-      if (++first_kx == w.stride[1]) first_kx = 0, ++last_x;
     }
   }
 }

@@ -121,11 +121,37 @@ constexpr auto tile_table() {
   }
 }
 
+// Activations to fetch while the products run. With small weights it is they that come from far.
+class Lookahead {
+ public:
+  // Pixels [first, first + count) of `image`, as far as it has them.
+  void add(const hs_image& image, Size first, Size count) {
+    const Size bytes = Size{image.pitch} * element_bytes(image);
+    if (!image.data || image.pitch > 2 * image.channels || first >= pixels(image)) return;
+    const char* start = static_cast<const char*>(image.data) + first * bytes;
+    spans_[count_++] = {start, start + min(count, pixels(image) - first) * bytes};
+  }
+
+  // Gives a tile the next cache lines, one for each of its pairs, if any are left.
+  HS_INLINE void direct(Tile& tile) {
+    if (!count_) return;
+    Span& span = spans_[count_ - 1];
+    tile.ahead = span.next, tile.ahead_step = kLanes > 8 ? kCacheLine : kCacheLine / 2;
+    if ((span.next += tile.pairs * tile.ahead_step) >= span.end) --count_;
+  }
+
+ private:
+  struct Span {
+    const char *next, *end;
+  } spans_[3];
+  int count_ = 0;
+};
+
 // result[count][kPanel] = (or +=) rows x the first `columns` columns of one segment.
 // Segments are used in the order they are stored, so the next one is fetched meanwhile.
 template <Layout Form>
 HS_INLINE void multiply(Rows rows, int count, const int32_t* segment, int depth, int columns,
-                        float* result, bool add) {
+                        float* result, bool add, Lookahead* lookahead = nullptr) {
   const auto& kernels = decltype(tile_table<Form>())::entries[columns > kLanes];
   const int pairs = round_up(depth, 4) / 2;
   const int tiles = (count + kTileRows - 1) / kTileRows;
@@ -135,6 +161,7 @@ HS_INLINE void multiply(Rows rows, int count, const int32_t* segment, int depth,
   Tile tile{rows, segment, pairs, result, add, next, step};
   for (int i = 0; i < tiles; ++i) {
     const int n = height + (i < taller);
+    if (lookahead) lookahead->direct(tile);
     kernels[n - 1](tile);
     tile.rows.pairs += n * (Form == Layout::kChunked ? kLanes : 1);
     tile.rows.scales += n;
@@ -167,13 +194,14 @@ class RowMatrices {
   }
 
   // result[row][kPanel] = those rows of one matrix x one panel, all blocks of it.
-  void multiply_panel(int position, Range rows, const int32_t* panel, int columns,
-                      float* result) const {
+  void multiply_panel(int position, Range rows, const int32_t* panel, int columns, float* result,
+                      Lookahead* lookahead = nullptr) const {
     for (int block = 0; block < blocks_.count; ++block) {
       const int depth = blocks_[block].size();
       const Rows left{pairs(position, block, rows.begin), scales(position, block, rows.begin),
                       chunk_stride_};
-      multiply<Layout::kChunked>(left, rows.size(), panel, depth, columns, result, block > 0);
+      multiply<Layout::kChunked>(left, rows.size(), panel, depth, columns, result, block > 0,
+                                 lookahead);
       panel += Segment::words(depth);
     }
   }
@@ -194,12 +222,12 @@ class RowMatrices {
   float* scales_;
 };
 
-// Cuts a product into tasks: groups x blocks of rows x ranges of panels.
+// Cuts a product into tasks: groups x runs of blocks of rows x ranges of panels.
 class TaskGrid {
  public:
   struct Task {
     int group;
-    Range rows, panels;
+    Range blocks, panels;
   };
 
   // A block holds at most `most_rows`. Threads that share a block each quantize it for themselves,
@@ -208,21 +236,21 @@ class TaskGrid {
       : groups_(groups), rows_(rows), panels_(divide_up(columns, kPanel)) {
     const int wanted = divide_up(threads, groups);
     blocks_ = divide_up(rows, most_rows);
-    if (blocks_ < wanted && columns > 4 * rows / blocks_) {
-      ranges_ = min(panels_, wanted / blocks_);
-    }
+    if (blocks_ < wanted && columns > 4 * rows / blocks_) ranges_ = min(panels_, wanted / blocks_);
     blocks_ = min(rows, round_up(blocks_, max(1, wanted / ranges_)));
+    runs_ = blocks_ < 8 * wanted ? blocks_ : min(blocks_ / (4 * wanted), 8) * wanted;
   }
 
-  int tasks() const { return groups_ * blocks_ * ranges_; }
+  int tasks() const { return groups_ * runs_ * ranges_; }
   int block_rows() const { return divide_up(rows_, blocks_); }
+  Range rows(int block) const { return share(rows_, blocks_, block); }
   Task operator[](int task) const {
-    return {task / ranges_ / blocks_, share(rows_, blocks_, task / ranges_ % blocks_),
+    return {task / ranges_ / runs_, share(blocks_, runs_, task / ranges_ % runs_),
             share(panels_, ranges_, task % ranges_)};
   }
 
  private:
-  int groups_, rows_, panels_, blocks_, ranges_ = 1;
+  int groups_, rows_, panels_, blocks_, runs_, ranges_ = 1;
 };
 
 }  // namespace

@@ -84,17 +84,21 @@ class WinogradSource {
 };
 
 // Tasks are groups x parts of the terms x ranges of filters. Each part has its own result.
+// A task takes its terms in rounds: it quantizes all of a round's input, which then streams past
+// one batch of filters after another.
 template <class Source>
 class WeightGrad {
   static constexpr int kPositions = Source::kPositions, kTerms = Source::kTerms;
   static constexpr int kPlane = kTerms * Source::kStride + 16;
-  static constexpr int kFilters = 4 * kTileRows;  // multiplied at a time
+  static constexpr int kFilters = 48;  // in a batch
+  static constexpr int kGradientWords = (1 + kTerms / 2) * kFilters;
+  static constexpr int kProductStride = kFilters * kPanel + 16;
 
  public:
   struct Scratch {
     float* values;
     int32_t* gradient;  // [position][block][1 + pair][filter]: scales, then pairs
-    int32_t* input;     // [panel of kWidth columns][position][block] segments
+    int32_t* input;     // [panel][position][block] segments
     float* products;    // [position][filter][kPanel]
   };
 
@@ -105,62 +109,61 @@ class WeightGrad {
     // Splitting the filters makes every task read the input. Splitting the terms makes every
     // task write a whole result.
     const int wanted = divide_up(threads, grad.groups);
-    parts_ = max(1, min(wanted, Size{terms_} * kPositions / (4 * filters_)));
+    parts_ = max(1, min(wanted, Size{terms_} * kPositions / (8 * filters_)));
     while (wanted % parts_) --parts_;
     ranges_ = min(wanted / parts_, divide_up(filters_, kLanes));
     parts_ = min(parts_, terms_);
-    filter_stride_ = round_up(divide_up(divide_up(filters_, kLanes), ranges_) * kLanes, 16) | 16;
-    // Every round of blocks passes over the whole result, so a large result wants long rounds.
-    const Size block_bytes = kPositions * kTerms * 2 * (filter_stride_ + Source::kWidth);
-    const Size result_bytes = filter_stride_ * filter_size() * 4;
-    const Size budget = max(256 << 10, min(result_bytes, 4 << 20));
-    round_ = min(max(1, budget / block_bytes), divide_up(divide_up(terms_, parts_), kTerms));
+    // Every round passes over the whole result, so a large result wants long rounds.
+    const Size block_bytes = Size{kPositions} * kTerms * 2 * round_up(columns_, kPanel);
+    const Size budget = max(256 << 10, min(filters_ * filter_size() * 4, 8 << 20));
+    const Size cached_blocks = (512 << 10) / (kPositions * kGradientWords * 4);
+    round_ =
+        max(1, min(min(budget / block_bytes, cached_blocks), divide_up(terms_, parts_ * kTerms)));
   }
 
   int parts() const { return parts_; }
   int tasks() const { return parts_ * grad_.groups * ranges_; }
 
   Scratch scratch(Arena& arena) const {
-    return {
-        arena.take<float>(kPositions * kPlane),
-        arena.take<int32_t>(kPositions * round_ * gradient_words()),
-        arena.take<int32_t>(Source::kWidth / kPanel * kPositions * round_ * Segment::words(kTerms)),
-        arena.take<float>(kPositions * kProductStride)};
+    const Size segments = divide_up(columns_, kPanel) * kPositions * round_;
+    return {arena.take<float>(kPositions * kPlane),
+            arena.take<int32_t>(kPositions * round_ * kGradientWords),
+            arena.take<int32_t>(segments * Segment::words(kTerms)),
+            arena.take<float>(kPositions * kProductStride)};
   }
 
   // Tasks are numbered by part first.
   void run(int task, const Scratch& scratch, float* result) const {
     const int group = task / parts_ / ranges_;
     const Range vectors = share(divide_up(filters_, kLanes), ranges_, task / parts_ % ranges_);
-    const Range filters{vectors.begin * kLanes, int(min(filters_, vectors.end * kLanes))};
     const Range all = share(terms_, parts_, task % parts_);
     const Source source = source_of(group);
-    result += (Size{group} * filters_ + filters.begin) * filter_size();
-
     const int rounds = divide_up(all.size(), round_ * kTerms);
+    const int batches = divide_up(vectors.size() * kLanes, kFilters);
     for (int round = 0; round < rounds; ++round) {
       const Range some = share(all.size(), rounds, round);
       const Round terms{all.begin + some.begin, some.size(), int(divide_up(some.size(), kTerms))};
-      quantize_gradient(source, terms, filters, scratch);
-      for (int column = 0; column < columns_; column += Source::kWidth) {
-        const Range columns{column, int(min(columns_, column + Source::kWidth))};
-        quantize_input(source, terms, columns, scratch);
-        for (int panel = 0; panel * kPanel < columns.size(); ++panel) {
-          multiply_panel(source, terms, filters.size(), panel, column + panel * kPanel, scratch,
-                         result, round > 0);
+      quantize_input(source, terms, scratch);
+      for (int batch = 0; batch < batches; ++batch) {
+        const Range part = share(vectors.size(), batches, batch);
+        const Range filters{(vectors.begin + part.begin) * kLanes,
+                            int(min(filters_, (vectors.begin + part.end) * kLanes))};
+        quantize_gradient(source, terms, filters, scratch);
+        float* out = result + (Size{group} * filters_ + filters.begin) * filter_size();
+        for (int panel = 0; panel * kPanel < columns_; ++panel) {
+          multiply_panel(source, terms, filters.size(), panel, scratch, out, round > 0);
         }
       }
     }
   }
 
  private:
-  static constexpr int kProductStride = kFilters * kPanel + 16;
-
   struct Round {
     Range operator[](int block) const {
       const Range part = share(count, blocks, block);
       return {first + part.begin, first + part.end};
     }
+    int longest() const { return divide_up(count, blocks); }
     int first, count, blocks;
   };
 
@@ -173,13 +176,13 @@ class WeightGrad {
   Size filter_size() const {
     return Size{taps(grad_.window)} * (grad_.input.channels / grad_.groups);
   }
-  Size gradient_words() const { return (1 + kTerms / 2) * filter_stride_; }
-  int32_t* gradient_at(const Scratch& scratch, int position, int block) const {
-    return scratch.gradient + (position * round_ + block) * gradient_words();
+  static int32_t* gradient_at(const Scratch& scratch, Round terms, int position, int block) {
+    return scratch.gradient + (position * terms.blocks + block) * kGradientWords;
   }
-  int32_t* input_at(const Scratch& scratch, int panel, int position, int block) const {
-    return scratch.input +
-           ((panel * kPositions + position) * round_ + block) * Segment::words(kTerms);
+  static int32_t* input_at(const Scratch& scratch, Round terms, int panel, int position,
+                           int block) {
+    const Size index = (Size{panel} * kPositions + position) * terms.blocks + block;
+    return scratch.input + index * Segment::words(terms.longest());
   }
 
   void quantize_gradient(const Source& source, Round terms, Range filters,
@@ -191,9 +194,10 @@ class WeightGrad {
         source.read_gradient(some, {first, first + count}, scratch.values);
         for (int position = 0; position < kPositions; ++position) {
           for (int lane = 0; lane < count; lane += kLanes) {
-            int32_t* out = gradient_at(scratch, position, block) + first - filters.begin + lane;
+            int32_t* out =
+                gradient_at(scratch, terms, position, block) + first - filters.begin + lane;
             quantize_columns(scratch.values + position * kPlane + lane, Source::kStride,
-                             some.size(), kEvenLimit, out + filter_stride_, filter_stride_,
+                             some.size(), kEvenLimit, out + kFilters, kFilters,
                              reinterpret_cast<float*>(out));
           }
         }
@@ -201,49 +205,55 @@ class WeightGrad {
     }
   }
 
-  void quantize_input(const Source& source, Round terms, Range columns,
-                      const Scratch& scratch) const {
+  void quantize_input(const Source& source, Round terms, const Scratch& scratch) const {
     for (int block = 0; block < terms.blocks; ++block) {
       const Range some = terms[block];
-      source.read_input(some, columns, scratch.values);
-      for (int position = 0; position < kPositions; ++position) {
-        for (int lane = 0; lane < columns.size(); lane += kLanes) {
-          const Segment segment{input_at(scratch, lane / kPanel, position, block)};
-          segment.quantize(lane % kPanel, scratch.values + position * kPlane + lane,
-                           Source::kStride, some.size(), kEvenLimit);
+      for (int first = 0; first < columns_; first += Source::kWidth) {
+        const int count = min(Source::kWidth, columns_ - first);
+        source.read_input(some, {first, first + count}, scratch.values);
+        for (int position = 0; position < kPositions; ++position) {
+          for (int lane = 0; lane < count; lane += kLanes) {
+            const Segment segment{
+                input_at(scratch, terms, (first + lane) / kPanel, position, block)};
+            segment.quantize(lane % kPanel, scratch.values + position * kPlane + lane,
+                             Source::kStride, some.size(), kEvenLimit);
+          }
         }
       }
     }
   }
 
-  void multiply_panel(const Source& source, Round terms, int filters, int panel, int column,
+  void multiply_panel(const Source& source, Round terms, int filters, int panel,
                       const Scratch& scratch, float* result, bool add) const {
-    const int columns = min(kPanel, columns_ - column), batches = divide_up(filters, kFilters);
-    for (int batch = 0; batch < batches; ++batch) {
-      const Range some = share(filters, batches, batch);
-      for (int block = 0; block < terms.blocks; ++block) {
-        const int depth = terms[block].size();
-        for (int position = 0; position < kPositions; ++position) {
-          const int32_t* gradient = gradient_at(scratch, position, block) + some.begin;
-          const Rows rows{gradient + filter_stride_, reinterpret_cast<const float*>(gradient),
-                          filter_stride_};
-          multiply<Layout::kByPair>(rows, some.size(), input_at(scratch, panel, position, block),
-                                    depth, columns, scratch.products + position * kProductStride,
-                                    block > 0);
+    const int column = panel * kPanel, columns = min(kPanel, columns_ - column);
+    const Size filter_stride = filter_size();
+    const int pieces = filter_stride / columns_;
+    for (int position = 0; position < kPositions; ++position) {
+      // The result's cache lines lie far apart, so they are asked for a few at a time beforehand.
+      const Range rows_ahead = share(filters, kPositions, position);
+      for (int i = rows_ahead.begin * pieces; i < rows_ahead.end * pieces; ++i) {
+        for (int lane = 0; lane < columns; lane += 16) {
+          __builtin_prefetch(result + Size{i} * columns_ + column + lane, 0, 2);
         }
       }
-      for (int row = 0; row < some.size(); ++row) {
-        for (int lane = 0; lane < columns; lane += kLanes) {
-          source.write(scratch.products + row * kPanel + lane, kProductStride, column + lane,
-                       result + (some.begin + row) * filter_size(), add);
-        }
+      for (int block = 0; block < terms.blocks; ++block) {
+        const int32_t* gradient = gradient_at(scratch, terms, position, block);
+        const Rows rows{gradient + kFilters, reinterpret_cast<const float*>(gradient), kFilters};
+        multiply<Layout::kByPair>(rows, filters, input_at(scratch, terms, panel, position, block),
+                                  terms[block].size(), columns,
+                                  scratch.products + position * kProductStride, block > 0);
+      }
+    }
+    for (int row = 0; row < filters; ++row) {
+      for (int lane = 0; lane < columns; lane += kLanes) {
+        source.write(scratch.products + row * kPanel + lane, kProductStride, column + lane,
+                     result + row * filter_stride, add);
       }
     }
   }
 
   hs_weight_grad grad_;
   int terms_, columns_, filters_, parts_, ranges_, round_;
-  Size filter_stride_;
 };
 
 }  // namespace

@@ -36,29 +36,46 @@ class WinogradConv {
   void run(int index, const Scratch& scratch) const {
     const TaskGrid::Task task = grid_[index];
     const hs_conv conv = group_of(conv_, task.group);
-    with_type(conv.input, [&](auto element) { read<decltype(element)>(conv, task.rows, scratch); });
+    for (int block = task.blocks.begin; block < task.blocks.end; ++block) {
+      convolve(conv, task, grid_.rows(block), scratch);
+    }
+  }
+
+ private:
+  void convolve(const hs_conv& conv, TaskGrid::Task task, Range tiles,
+                const Scratch& scratch) const {
+    with_type(conv.input, [&](auto element) { read<decltype(element)>(conv, tiles, scratch); });
+    Lookahead lookahead;
+    if (weights_.stay_cached()) {
+      // Tiles cover the pixels at this pace. Whole lines ahead, the order within them is of no
+      // matter.
+      const auto follow = [&](const hs_image& image, int lines) {
+        const Range span{share(pixels(image), tiling_.count, tiles.begin).begin,
+                         share(pixels(image), tiling_.count, tiles.end).begin};
+        lookahead.add(image, span.end + Size{lines} * image.width, span.size() + 1);
+      };
+      follow(conv.residual, kOut), follow(conv.output, kOut), follow(conv.input, kIn);
+    }
     for (int panel = task.panels.begin; panel < task.panels.end; ++panel) {
       for (int position = 0; position < kPositions; ++position) {
         scratch.tiles.multiply_panel(
-            position, {0, task.rows.size()}, weights_.at(task.group, panel, position),
-            weights_.columns_of(panel), scratch.products + position * product_stride_);
+            position, {0, tiles.size()}, weights_.at(task.group, panel, position),
+            weights_.columns_of(panel), scratch.products + position * product_stride_, &lookahead);
       }
       with_writers(conv, [&](auto writer_for) {
         for (int lane = 0; lane < weights_.columns_of(panel); lane += kLanes) {
-          write(writer_for(panel * kPanel + lane), task.rows, scratch.products + lane, lane == 0);
+          write(writer_for(panel * kPanel + lane), tiles, scratch.products + lane, lane == 0);
         }
       });
     }
   }
 
- private:
   // Small weights stay in the core's own cache, next to few tiles. Large ones stream past, and
   // each pass over them should serve many tiles.
   int most_tiles() const {
     const Size tile_bytes =
         kPositions * (2 * round_up(weights_.blocks.depth, 2 * kLanes) + 4 * kPanel);
-    if (weights_.bytes(1) <= 320 << 10)
-      return round_up(divide_up(160 << 10, tile_bytes), kTileRows);
+    if (weights_.stay_cached()) return round_up(divide_up(160 << 10, tile_bytes), kTileRows);
     return max(64, (640 << 10) / tile_bytes);
   }
 

@@ -29,7 +29,7 @@ def forcing(algorithm, threads=2):
             algorithms,
             forward=lambda *_: algorithm,
             input_grad=lambda g, _: algorithm if g == Geometry(g.channels, g.filters) else backward,
-            weight_grad=lambda *_: backward,
+            weight_grad=lambda *_: algorithm,
         ):
             yield
     finally:

@@ -90,8 +90,8 @@ def input_grad(g: Geometry, shape: InputShape) -> Algorithm:
 
 @lru_cache(maxsize=4096)
 def weight_grad(g: Geometry, shape: InputShape) -> Algorithm:
-    if _is_depthwise(g):
-        return Algorithm.DEPTHWISE
+    if algorithm := _float_algorithm(g):
+        return algorithm
     # A transform works on whole vectors of channels, which a few channels would leave empty.
     return Algorithm.DIRECT if g.channels // g.groups < 8 else _by_cost(g, shape, 8)
 
