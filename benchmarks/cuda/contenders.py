@@ -174,7 +174,9 @@ def measure(model: str, task: str, names: list[str], settings: Settings) -> dict
             works[name], firsts[name] = work, first
             records[name] = {
                 "build_seconds": time.perf_counter() - start,
-                "fallbacks": [str(w.message) for w in caught if w.category is HalfstepWarning],
+                "fallbacks": sorted(
+                    {str(w.message) for w in caught if w.category is HalfstepWarning}
+                ),
             }
         seconds = settings.seconds * len(works)
         timings = interleave(works, seconds=seconds, min_rounds=5, warm_up=0, device=device)

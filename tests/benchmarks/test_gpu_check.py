@@ -73,10 +73,8 @@ def test_every_contender_trains_on_the_same_loss():
 @pytest.mark.parametrize("task", ["inference", "training"])
 def test_the_compiled_baseline(task):
     job = Job("tiny-yolo-voc", task, ("fp32", "compile"), 600)
-    assert (
-        check.run_job(job, replace(TINY, size=64, compiler="inductor"), 600)["compile"]["error"]
-        < 0.01
-    )
+    records = check.run_job(job, replace(TINY, size=64), left=600)
+    assert records["compile"].get("error", 1) < 0.01, records
 
 
 def test_a_goal_takes_the_best_variant_that_gave_a_finite_result():

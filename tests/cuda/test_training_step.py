@@ -95,7 +95,7 @@ def test_a_step_is_16_bit_between_layers_with_one_wait_and_a_fused_update(name, 
     assert counts["convolution"] == counts["convolution_backward"] > 0
     assert counts["native_batch_norm"] == counts["native_batch_norm_backward"] > 0
     for operator, args in trace.calls:
-        if operator in ("convolution", "convolution_backward", "native_batch_norm", "leaky_relu"):
+        if operator.startswith(("convolution", "native_batch_norm", "leaky_relu", "max_pool")):
             assert args[0].dtype == torch.float16, operator
         if operator in ("convolution", "native_batch_norm"):
             assert args[0].is_contiguous(memory_format=torch.channels_last), operator

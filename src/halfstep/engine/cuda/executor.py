@@ -11,14 +11,10 @@ from halfstep.engine.backend import Visit
 from halfstep.engine.cuda.program import Instruction, Program
 from halfstep.graph.ops import Activation, Conv
 from halfstep.network.activations import activate
+from halfstep.precision.storage import DTYPES
 from halfstep.precision.tf32 import tf32
 
-_DTYPES = {
-    "fp32": torch.float32,
-    "tf32": torch.float32,
-    "fp16": torch.float16,
-    "bf16": torch.bfloat16,
-}
+_DTYPES = DTYPES | {"tf32": torch.float32}
 
 
 def plain_epilogue(
@@ -99,9 +95,8 @@ class Executor:
         columns = (instruction.input_widths[0] or 0) // groups - weight.shape[1]
         weight = F.pad(weight, (0, 0, 0, 0, 0, columns, 0, instruction.padding))
         weight = weight.to(rounded).to(wide).contiguous(memory_format=self._layout)
-        bias = F.pad(
-            stored.get("conv.bias", weight.new_zeros(op.filters)), (0, instruction.padding)
-        )
+        bias = stored["conv.bias"] if op.bias else weight.new_zeros(op.filters)
+        bias = F.pad(bias, (0, instruction.padding))
         epilogue = _triton_epilogue if instruction.triton else plain_epilogue
         bias = bias.float() if instruction.triton else bias.to(wide)
 
