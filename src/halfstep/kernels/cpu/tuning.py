@@ -39,7 +39,7 @@ class Tuner:
         with suppress(OSError, ValueError, TypeError, KeyError):
             stored = json.loads(cache_path().read_text())
             self._known = dict(stored["choices"]) if stored["version"] == _VERSION else {}
-        self._machine = f"{_cpu_name()}, {library.status().isa}, {torch.get_num_threads()} threads"
+        self._machine = f"{cpu_name()}, {library.status().isa}, {torch.get_num_threads()} threads"
 
     def algorithm(self, g: Geometry, shape: algorithms.InputShape) -> Algorithm:
         candidates = {each.name: each for each in algorithms.contenders(g, shape)}
@@ -58,7 +58,7 @@ class Tuner:
                 write_atomically(cache_path(), text)
 
 
-def _cpu_name() -> str:
+def cpu_name() -> str:
     with suppress(OSError), open("/proc/cpuinfo") as lines:
         for line in lines:
             if line.startswith("model name"):

@@ -1,0 +1,50 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+# The folder of public models and data sets that the benchmarks read.
+DATA ?= ../shared/data
+
+PIP := $(BIN)/pip install --quiet --constraint requirements/pins.txt
+NATIVE := $(wildcard native/*.* native/*/*) setup.py
+
+.PHONY: demo test test-slow format bench gpu-check
+
+demo: $(VENV)/.package
+	$(BIN)/halfstep demo
+
+test: $(VENV)/.tests
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/pytest
+
+test-slow: $(VENV)/.peers
+	$(BIN)/pytest -m slow
+
+format: $(VENV)/.tests
+	$(BIN)/ruff check --fix-only
+	$(BIN)/ruff format
+	$(BIN)/clang-format -i native/*.* native/*/* benchmarks/*.cpp
+
+bench: $(VENV)/.peers
+	$(BIN)/python -m benchmarks.inference --data $(DATA)
+	$(BIN)/python -m benchmarks.training --data $(DATA) --avx2
+
+# With the machine's own Python and PyTorch: nothing is installed.
+gpu-check:
+	PYTHONPATH=src $(PYTHON) -m benchmarks.cuda
+
+$(VENV)/.package: pyproject.toml requirements/pins.txt $(NATIVE)
+	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
+	$(PIP) $(shell grep '^torch==' requirements/pins.txt)
+	$(PIP) --editable '.[caffe,coco]'
+	touch $@
+
+$(VENV)/.tests: $(VENV)/.package requirements/tests.txt
+	$(PIP) --requirement requirements/tests.txt
+	touch $@
+
+$(VENV)/.peers: $(VENV)/.tests requirements/peers.txt
+	$(PIP) --requirement requirements/peers.txt
+	touch $@

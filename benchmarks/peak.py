@@ -1,0 +1,52 @@
+"""The most int16 arithmetic that this CPU can do, and how much of it an engine asks for."""
+
+import ctypes
+import subprocess
+import tempfile
+from functools import partial
+from math import ceil
+from pathlib import Path
+
+from halfstep.engine.engine import Engine
+from halfstep.engine.exported import ExportedBackend
+from halfstep.kernels.cpu import library
+from halfstep.kernels.cpu.abi import Algorithm
+from halfstep.measure.timing import time_once
+
+_FLAGS = {
+    "avx2": ["-mavx2"],
+    "avx512": ["-mavx512bw"],
+    "avx512-vnni": ["-mavx512bw", "-mavx512vnni"],
+}
+_TILES = {Algorithm.WINOGRAD_2: 2, Algorithm.WINOGRAD_4: 4}
+
+
+def int16_peak(threads: int) -> float:
+    """Operations a second, in the instruction set that the kernels are using."""
+    with tempfile.TemporaryDirectory() as folder:
+        built, source = Path(folder, "peak.so"), Path(__file__).with_suffix(".cpp")
+        flags = ["-O2", "-shared", "-fPIC", "-fopenmp", *_FLAGS[library.status().isa]]
+        subprocess.run(["g++", *flags, source, "-o", built], check=True)
+        spin = ctypes.CDLL(str(built)).spin
+    spin.restype = ctypes.c_int64
+    work = partial(spin, threads, 5_000_000)
+    return work() / min(time_once(work) for _ in range(10))
+
+
+def integer_work(engine: Engine) -> int:
+    """The int16 operations for one image of the declared size, after Winograd's saving."""
+    total, backend = 0, engine._selection.backend
+    if isinstance(backend, ExportedBackend):
+        backend = next(reversed(backend.bodies.values()))
+    for product in backend._blueprint.products.values():
+        call = product.call
+        if side := _TILES.get(call.algorithm):
+            tiles = ceil(call.output.height / side) * ceil(call.output.width / side)
+            products = tiles * (side + 2) ** 2
+        elif call.algorithm == Algorithm.DIRECT:
+            kernel = call.window.kernel
+            products = call.output.height * call.output.width * kernel[0] * kernel[1]
+        else:
+            continue
+        total += 2 * products * call.input.channels * call.output.channels // call.groups
+    return total
