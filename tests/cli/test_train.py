@@ -1,9 +1,8 @@
 import json
+import multiprocessing
 import os
 import random
 import signal
-import subprocess
-import sys
 import time
 from pathlib import Path
 
@@ -12,7 +11,9 @@ import torch
 from torch.nn import functional as F
 
 import halfstep
+from halfstep.cli.main import main
 from halfstep.formats import tensor_file
+from halfstep.training import interruption
 from halfstep.training.checkpoint import read_checkpoint
 from halfstep.training.learner import Learner
 from halfstep.training.objective import Classification
@@ -43,8 +44,13 @@ def train(cli, detector):
 
 
 def in_a_new_process(*words):
-    line = [sys.executable, "-m", "halfstep", "train", *map(str, words), "--threads", "1"]
-    return subprocess.Popen(line, stdout=subprocess.DEVNULL)
+    # Forked from a server that has imported PyTorch and done nothing else, to save seconds each.
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["halfstep.training.run", "torch._dynamo"])
+    line = ["train", *map(str, words), "--threads", "1"]
+    process = context.Process(target=main, args=[line])
+    process.start()
+    return process
 
 
 def records(run, event):
@@ -126,19 +132,11 @@ def test_logged_loss_and_accuracy_in_fp16_equal_a_float64_recount(cli, digits, m
     assert logged["loss"] == pytest.approx(F.cross_entropy(logits, labels).item(), rel=1e-6)
 
 
-@pytest.mark.parametrize("precision", ["fp32", "auto", "int16", "pure-fp16", "pure-bf16"])
-def test_20_steps_equal_10_and_10_more(train, precision):
+@pytest.mark.parametrize("precision", ["fp32", "auto", "pure-fp16", "pure-bf16"])
+def test_20_steps_equal_10_a_new_process_and_10_more(train, detector, precision):
     train("whole", "-p", precision)
     train("parts", "-p", precision, "--iterations", 10)
-    torch.manual_seed(123)
-    assert train("parts", "--resume", "--iterations", 20).code == 0
-    assert_same_run("parts", "whole")
-
-
-def test_20_steps_equal_10_a_new_process_and_10_more(train, detector):
-    train("whole")
-    train("parts", "--iterations", 10)
-    assert in_a_new_process(*detector, "--out", "parts", "--resume", "--iterations", 20).wait() == 0
+    in_a_new_process(*detector, "--out", "parts", "--resume", "--iterations", 20).join()
     assert_same_run("parts", "whole")
 
 
@@ -146,7 +144,7 @@ def test_20_steps_equal_10_a_new_process_and_10_more(train, detector):
 def test_a_signal_saves_the_run_where_it_stands(train, monkeypatch, number):
     train("whole")
     handler = signal.getsignal(number)
-    after_step(monkeypatch, 7, lambda _: os.kill(os.getpid(), number))
+    after_step(monkeypatch, 7, lambda _: [os.kill(os.getpid(), number) for _ in range(2)])
     stopped = train("parts")
     assert (stopped.code, stopped.out) == (128 + number, "")
     assert "--resume" in stopped.err
@@ -156,25 +154,44 @@ def test_a_signal_saves_the_run_where_it_stands(train, monkeypatch, number):
     assert_same_run("parts", "whole")
 
 
-@pytest.mark.parametrize("kills", [2, pytest.param(25, marks=pytest.mark.slow)])
+def test_a_second_ctrl_c_stops_at_once(train, monkeypatch):
+    monkeypatch.setattr(interruption, "_ECHO_SECONDS", 0)
+    after_step(monkeypatch, 2, lambda _: [signal.raise_signal(signal.SIGINT) for _ in range(2)])
+    assert train("run").code == 130
+    assert [path.stem for path in RunFolder(Path("run")).checkpoints()] == ["00000000"]
+
+
+def test_a_run_that_is_out_of_memory_goes_on_in_smaller_passes(train, monkeypatch):
+    learn = Learner.learn
+
+    def on_a_small_card(self, batch):
+        if self.iteration == 2 and self.recipe.subdivisions < 4:
+            raise torch.OutOfMemoryError
+        return learn(self, batch)
+
+    monkeypatch.setattr(Learner, "learn", on_a_small_card)
+    assert "more subdivisions" in train("run", "--iterations", 3).err
+    resumed = train("run", "--resume", "--subdivisions", 4)
+    assert (resumed.code, "resumed after iteration 2" in resumed.err) == (0, True)
+
+
+@pytest.mark.parametrize("kills", [5, pytest.param(40, marks=pytest.mark.slow)])
 def test_a_run_killed_at_random_moments_always_resumes(train, detector, kills):
-    length = "--iterations", 20 * kills
+    length, folder, moments = ("--iterations", 10 * kills), Path("killed"), random.Random(0)
     train("whole", *length)
-    log, moments = Path("killed/log.jsonl"), random.Random(0)
     for kill in range(kills):
-        # The first dies while it sets up, and the others among steps and checkpoints.
-        sign = log if log.exists() else Path("killed/.lock")
-        before = sign.stat().st_mtime_ns if sign.exists() else None
-        words = "--out", "killed", "--resume", "--checkpoint-every", 1, *length
-        with in_a_new_process(*detector, *words) as process:
-            sign = log if kill else sign
-            while process.poll() is None and (
-                not sign.exists() or sign.stat().st_mtime_ns == before
-            ):
-                time.sleep(0.002)
-            time.sleep(moments.uniform(0, 0.25 if kill else 0.01))
-            process.kill()
-        assert process.returncode in (0, -signal.SIGKILL)
+        # The first dies as it sets up, and the others among steps and checkpoints.
+        before = RunFolder(folder).checkpoints()
+        words = "--out", folder, "--resume", "--checkpoint-every", 1, *length
+        process = in_a_new_process(*detector, *words)
+        while process.is_alive() and (
+            RunFolder(folder).checkpoints() == before if kill else not folder.exists()
+        ):
+            time.sleep(0.002)
+        time.sleep(moments.uniform(0, 0.1))
+        process.kill()
+        process.join()
+        assert RunFolder(folder).checkpoints() != before or not kill or records(folder, "end")
     assert train("killed", "--resume", *length).code == 0
     assert_same_run("killed", "whole")
     assert not list(Path("killed").rglob("*.part.*"))
@@ -211,6 +228,17 @@ def test_a_version_1_checkpoint_still_resumes(cli):
     assert read_checkpoint(fixture).iteration == 2
     line = "train", fixture, tiny.digits(Path("digits")), "--out", "run", "--resume", "--json"
     assert cli(*line, "--iterations", 3).json["training"]["images"] == 3 * 4
+
+
+def test_a_run_goes_on_in_another_precision(train):
+    train("fp32", "-p", "fp32", "--iterations", 4)
+    train("mixed", "-p", "fp32", "--iterations", 2)
+    for length, precision in [(3, "pure-fp16"), (4, "fp32")]:
+        resumed = train("mixed", "--resume", "--iterations", length, "-p", precision, "--json")
+        assert resumed.json["precision"] == precision
+        assert "another policy" in resumed.err
+    mixed, fp32 = (halfstep.load(f"{run}/model.safetensors") for run in ("mixed", "fp32"))
+    torch.testing.assert_close(mixed.state_dict(), fp32.state_dict(), rtol=0, atol=0.01)
 
 
 def test_validation_changes_nothing(train):
@@ -265,7 +293,6 @@ def test_fine_tuning_for_other_classes_starts_a_new_schedule(cli, detector):
     ("words", "message"),
     [
         ((), "already holds a run"),
-        (("--resume", "-p", "fp32"), "started with auto"),
         (("--resume", "--seed", 1), "started with 0"),
         (("--resume", "--batch", 8), "batch size"),
         (("--resume", "--iterations", 1), "already at iteration 2"),

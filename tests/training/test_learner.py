@@ -139,6 +139,17 @@ def test_train_only_bn_moves_statistics_and_no_weight(classifier, batch):
     assert changed == {"2.conv.weight", "2.conv.bias", *statistics}
 
 
+def test_batch_norm_on_one_value_is_refused(classifier):
+    network = classifier(middle="[avgpool]\n[batchnorm]")
+    with pytest.raises(halfstep.HalfstepError, match=r"layer 3: .* fewer subdivisions"):
+        learner_of(network, subdivisions=8)
+
+
+def test_a_local_layer_trains(classifier, batch):
+    learner = learner_of(classifier(middle="[local]\nfilters=2\nsize=3"))
+    assert changes(learner, batch) == set(learner.network.graph.tensors())
+
+
 def test_clip(classifier, batch):
     network = classifier(middle="clip=0.125")
     learner_of(network).learn(batch)

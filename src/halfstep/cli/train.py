@@ -133,7 +133,7 @@ def _introduce(run: "Run", resume: bool) -> None:
     )
     note(
         f"length     {start.last:,} iterations of {recipe.batch} images{passes}, "
-        f"{epochs:.3g} epochs"
+        f"{epochs:.2f} epochs"
     )
     note(f"rate       {describe(recipe.schedule)}")
 

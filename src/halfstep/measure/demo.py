@@ -75,7 +75,7 @@ def _train(folder: str, settings: dict[str, Any], device: torch.device) -> Outco
         after = _peak_memory(device)
         _, score = run.finish().scores.headline
     return Outcome(
-        precision=run.start.request.precision,
+        precision=settings["precision"],
         plan=run.learner.stepper.plan.summary(),
         weights=str(run.folder.model),
         iterations=run.learner.iteration,

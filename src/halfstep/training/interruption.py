@@ -2,10 +2,14 @@
 
 import signal
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from types import FrameType
+
+_ECHO_SECONDS = 0.5
+"""`timeout` and other wrappers pass on a signal that this process has already heard."""
 
 
 class Interrupted(Exception):
@@ -19,6 +23,7 @@ class Interrupted(Exception):
 @dataclass
 class StopRequest:
     signal_number: int | None = None
+    at: float = 0.0
 
 
 @contextmanager
@@ -30,9 +35,10 @@ def deferred_signals() -> Iterator[StopRequest]:
         return
 
     def note(number: int, frame: FrameType | None) -> None:
-        if number == request.signal_number == signal.SIGINT:
+        if request.signal_number is None:
+            request.signal_number, request.at = number, time.monotonic()
+        elif number == signal.SIGINT and time.monotonic() - request.at >= _ECHO_SECONDS:
             raise KeyboardInterrupt
-        request.signal_number = number
 
     before = {number: signal.signal(number, note) for number in (signal.SIGINT, signal.SIGTERM)}
     try:

@@ -25,7 +25,7 @@ from halfstep.training.plateau import Plateau
 from halfstep.training.schedule import rate_at
 from halfstep.training.solver_rule import SolverRule
 from halfstep.training.update_rule import UpdateRule
-from halfstep.training.warm_statistics import WarmStatistics
+from halfstep.training.warm_statistics import WarmStatistics, check_statistics
 
 
 @dataclass(frozen=True)
@@ -59,7 +59,10 @@ class Learner:
         seed: int = 0,
         graph: bool = False,
     ) -> None:
-        self.network = network.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.network = network.to(device)
+        for parameter in network.parameters():
+            if parameter.dim() == 4:
+                parameter.data = parameter.data.contiguous(memory_format=torch.channels_last)
         self.recipe, self.device, self.seed = recipe, device, seed
         self.iteration = 0
         """Batches done, skipped ones included."""
@@ -74,6 +77,7 @@ class Learner:
         self.stepper = prepare(network, self.rule.optimizer, self._policy, clip_norm=clip_norm)
         self.plateau = Plateau()
         self.average = Average(network, recipe.ema, recipe.iterations)
+        check_statistics(network, recipe.batch // recipe.subdivisions)
         self._statistics = WarmStatistics(network, recipe.subdivisions)
         self._graph = graph
         self._forward = self._new_forward()
@@ -105,7 +109,9 @@ class Learner:
             return self.rule.with_idle_weights(score.loss / share)
 
         with fastest_convolutions():
-            result = self.stepper.step([partial(one_pass, at) for at in range(0, len(images), share)])
+            result = self.stepper.step(
+                [partial(one_pass, at) for at in range(0, len(images), share)]
+            )
         self.iteration = update
         self.network.seen += len(images)
         if not result.applied:
@@ -131,7 +137,11 @@ class Learner:
 
     def state(self) -> dict[str, Any]:
         """All that an exact continuation needs beside the weights: tensors and JSON values."""
-        return {"stepper": self.stepper.state_dict(), "average": self.average.tensors, "plateau": asdict(self.plateau)}
+        return {
+            "stepper": self.stepper.state_dict(),
+            "average": self.average.tensors,
+            "plateau": asdict(self.plateau),
+        }
 
     def restore(self, iteration: int, state: dict[str, Any]) -> None:
         self.iteration = iteration

@@ -5,6 +5,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
+import torch
+
 from halfstep.data.loader import Batch, Loader
 from halfstep.data.samples import DataSet, DetectionSet
 from halfstep.errors import HalfstepError
@@ -62,7 +64,14 @@ def _steps(learner: Learner, batches: Iterator[Batch], stop: StopRequest) -> Ite
     asked = time.perf_counter()
     for batch in batches:
         arrived = time.perf_counter()
-        lesson = learner.learn(batch)
+        try:
+            lesson = learner.learn(batch)
+        except torch.OutOfMemoryError:
+            share = learner.recipe.batch // learner.recipe.subdivisions
+            raise HalfstepError(
+                f"iteration {learner.iteration + 1}: a pass of {share} images does not fit the "
+                f"memory of {learner.device}. Use more subdivisions, or a smaller input."
+            ) from None
         yield Step(learner.iteration, lesson, time.perf_counter() - asked, arrived - asked)
         if stop.signal_number is not None:
             raise Interrupted(stop.signal_number, learner.iteration)

@@ -63,6 +63,8 @@ def begin(request: Request, device: torch.device, graph: bool) -> Start:
     network = Network(_definition(written, request, training), weights)
     network.seen = 0
     calm_fresh_heads(network)
+    if network.definition.recipe.batch == 1 and request.batch is None:
+        warn(f"{request.model}: its batch is one image, which is meant for testing. Give --batch.")
     last = request.length(network.definition.recipe, len(training))
     return Start(request, _learner(network, request, last, device, graph), training, held_out, last)
 
@@ -81,7 +83,9 @@ def _fitted_to_data(
     )
     if weights and request.names is None and sorted(written.names) == sorted(training.names):
         # The weights already know these classes, perhaps in another order.
-        training, held_out = (renumbered(part, written.names, data) for part in (training, held_out))
+        training, held_out = (
+            renumbered(part, written.names, data) for part in (training, held_out)
+        )
     return written, weights, training, held_out
 
 
@@ -99,7 +103,9 @@ def take_up(checkpoint: Checkpoint, request: Request, device: torch.device, grap
     definition = _definition(written, request, training)
     _check_same_run(definition, saved, request)
     if len(training) != (before := checkpoint.state["images"]):
-        warn(f"{request.data or request.model}: it has {len(training)} training images now, and had {before}.")
+        warn(
+            f"{request.data or request.model}: it has {len(training)} training images now, and had {before}."
+        )
 
     last = request.length(definition.recipe, len(training))
     if last < checkpoint.iteration:

@@ -5,8 +5,11 @@ made with quite different weights: a short run then trains well and evaluates ba
 has no effect on what is learned, so it starts high.
 """
 
+from math import prod
+
 from torch import nn
 
+from halfstep.errors import HalfstepError
 from halfstep.network.network import Network
 
 _EARLY_MOMENTUM = 0.1
@@ -36,3 +39,15 @@ class WarmStatistics:
             # A fresh layer's statistics are a guess, which the first batch replaces outright.
             norm.momentum = 1.0 if first and fresh else max(momentum, _EARLY_MOMENTUM * early)
         return True
+
+
+def check_statistics(network: Network, images: int) -> None:
+    """Refuses passes of `images` that would leave a batch norm one value to take a variance of."""
+    shapes = network.graph.shapes()
+    for name, layer in network.named_children():
+        learns = any(isinstance(part, nn.BatchNorm2d) and part.training for part in layer.modules())
+        if learns and images * prod(shapes[name][1:]) == 1:
+            raise HalfstepError(
+                f"layer {name}: its batch norm would see one value in a pass of one image. "
+                "Use a larger batch or fewer subdivisions."
+            )

@@ -9,6 +9,7 @@ import numpy as np
 from halfstep.data.images import read_image
 from halfstep.data.samples import Image
 from halfstep.errors import warn
+from halfstep.files import StrPath
 
 _WIDTH, _HEIGHT = 1000, 720
 _LEFT, _RIGHT, _TOP, _BOTTOM = 80, 930, 60, 650
@@ -33,7 +34,7 @@ class Chart:
     scores: list[tuple[int, float]] = field(default_factory=list)
     _earlier: Image | None = None
 
-    def continue_from(self, path: str, iteration: int) -> None:
+    def continue_from(self, path: StrPath, iteration: int) -> None:
         """Keeps what the chart in `path` shows up to `iteration`."""
         image = read_image(path)
         if image.shape == (_HEIGHT, _WIDTH, 3):
@@ -47,7 +48,8 @@ class Chart:
         if self._earlier is not None:
             image[_TOP:_BOTTOM, _LEFT : self._earlier.shape[1]] = self._earlier[:, _LEFT:]
         if self.losses:
-            _curve(image, [(self._x(at), _loss_y(loss)) for at, loss in self.losses], _LOSS)
+            shown = self.losses[:: -1 - len(self.losses) // (2 * _WIDTH)]  # A few for each pixel.
+            _curve(image, [(self._x(at), _loss_y(loss)) for at, loss in shown], _LOSS)
             text = "average loss {1:.4f} at {0}".format(*self.losses[-1])
             _write(image, text, _LEFT, _TOP - 14, _LOSS, anchor=0)
         if self.scores:
