@@ -103,9 +103,8 @@ def take_up(checkpoint: Checkpoint, request: Request, device: torch.device, grap
     definition = _definition(written, request, training)
     _check_same_run(definition, saved, request)
     if len(training) != (before := checkpoint.state["images"]):
-        warn(
-            f"{request.data or request.model}: it has {len(training)} training images now, and had {before}."
-        )
+        source = request.data or request.model
+        warn(f"{source}: it has {len(training)} training images now, and had {before}.")
 
     last = request.length(definition.recipe, len(training))
     if last < checkpoint.iteration:
