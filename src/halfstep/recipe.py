@@ -4,7 +4,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
-
 Fit = Literal["stretch", "letterbox", "crop", "cover", "none"]
 """`crop` scales the short side to the target's long one, and `cover` until the target is filled.
 `none` scales only an image that is too small."""
@@ -277,6 +276,8 @@ class Feed:
     label_map: str | None = None
     background: int = 0
     """The label that no box has. Those above it count from one less."""
+    agnostic: bool = False
+    """Whether every box counts as one of the first class."""
     batch: int = 1
     shuffle: bool = False
 

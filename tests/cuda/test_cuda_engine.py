@@ -21,6 +21,7 @@ from halfstep.precision.cards import card_of
 from tests.cuda.cards import GTX1080, H100, V100
 from tests.cuda.tape import TapeRecorder
 from tests.engine.graphs import network_of, relative_error, residual_graph
+from tests.formats import ssds
 
 pytestmark = pytest.mark.filterwarnings("error::halfstep.HalfstepWarning")
 
@@ -54,6 +55,14 @@ def device(request, pretend):
 
 def on_host(outputs):
     return [each.cpu() for each in outputs]
+
+
+def test_a_single_shot_detector_is_replayed(device, tmp_path):
+    (tmp_path / "ssd.prototxt").write_text(ssds.INPUT + ssds.BODY + ssds.OUTPUT)
+    net = halfstep.load(tmp_path / "ssd.prototxt")
+    engine = halfstep.compile(net, "fp16", device=device)
+    for x in torch.randn(4, 2, 3, 24, 40):
+        torch.testing.assert_close(on_host(engine(x)), list(net(x)), rtol=0, atol=0.02)
 
 
 def test_replays_follow_their_input_and_leave_earlier_results_alone(net, device):

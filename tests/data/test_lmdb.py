@@ -1,4 +1,5 @@
 import shutil
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -104,8 +105,11 @@ def test_a_database_finds_its_partner_and_its_label_map(tmp_path):
 def test_labels_count_round_a_background_that_is_not_0(tmp_path):
     objects = [(0, 0, 0, 1, 1), (2, 0, 0, 1, 1)]
     write_database(tmp_path / "db", [annotated(PIXELS, objects)])
-    dataset = open_feed(Feed(kind="lmdb", source="db", folder=str(tmp_path), background=1))
+    feed = Feed(kind="lmdb", source="db", folder=str(tmp_path), background=1)
+    dataset = open_feed(feed)
     assert dataset.samples[0].classes.tolist() == [0, 1]
+    merged = open_feed(replace(feed, agnostic=True))
+    assert (merged.names, merged.samples[0].classes.tolist()) == (("object",), [0, 0])
     with pytest.raises(HalfstepError, match=r"db\[00000000_image\]: a box has the label 0"):
         open_dataset(tmp_path / "db")
 

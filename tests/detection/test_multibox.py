@@ -1,5 +1,6 @@
 import math
 from dataclasses import replace
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -8,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from halfstep.detection import ssd_matching
+from halfstep.detection import ssd_loss, ssd_matching
 from halfstep.detection.ssd_boxes import Predictions, apply_offsets, encode, tile, to_centres
 from halfstep.detection.ssd_loss import multibox_loss, why_untrainable
 from halfstep.detection.ssd_matching import match
@@ -108,12 +109,29 @@ def test_a_loss_worked_by_hand():
     assert multibox_loss(found, shifted_by_a_fifth).item() == pytest.approx(location + confidence)
 
 
-def test_the_size_of_the_chunks_changes_nothing(monkeypatch):
+def test_neither_chunks_nor_matching_on_the_host_change_anything(monkeypatch):
     objects = [[([0, 0, 0.5, 0.5], 1)] * 3, [], [([0.25, 0.5, 1, 1], 0)]]
     found, _ = predictions(Ssd(classes=3), 3)
     whole = multibox_loss(found, padded(objects))
     monkeypatch.setitem(ssd_matching._PAIRS, "cpu", 1)
+    monkeypatch.setattr(ssd_loss, "_MOST_ROUNDS", 0)
     assert multibox_loss(found, padded(objects)) == whole
+
+
+@given(rules, st.lists(boxes, min_size=1, max_size=8), st.lists(boxes, min_size=1, max_size=8))
+def test_a_device_that_cannot_stop_early_finds_the_same_matches(rule, priors, truths):
+    arguments = rule, torch.tensor([priors]), torch.tensor([truths]), [len(truths)]
+    early = match(*arguments).objects
+    with mock.patch.object(torch.Tensor, "is_cpu", False):
+        assert torch.equal(match(*arguments).objects, early)
+
+
+@pytest.mark.cuda
+@given(heads, batches)
+def test_a_gpu_gives_the_cpus_loss(head, objects):
+    here, there = (predictions(head, len(objects), device=device)[0] for device in ("cpu", "cuda"))
+    expected = multibox_loss(here, padded(objects)).item()
+    assert multibox_loss(there, padded(objects)).item() == pytest.approx(expected, rel=1e-4)
 
 
 @pytest.mark.parametrize("which", [0, 1])

@@ -8,7 +8,7 @@ from halfstep.data.labelled_list import read_labelled_list
 from halfstep.data.lmdb_sets import read_lmdb
 from halfstep.data.locate import Locator, surroundings
 from halfstep.data.names import renumbered
-from halfstep.data.samples import DataSet
+from halfstep.data.samples import DataSet, DetectionSet
 from halfstep.errors import HalfstepError
 from halfstep.formats.caffe.label_map import read_label_map
 from halfstep.formats.caffe.paths import find_file, search_folders
@@ -33,5 +33,8 @@ def open_feed(feed: Feed, names: Sequence[str] | None = None) -> DataSet:
         label_map = feed.label_map and find_file(feed.label_map, folder)
         own_names = read_label_map(label_map, feed.background) if label_map else ()
         dataset = read_lmdb(source, own_names, feed.background)
+    if feed.agnostic and isinstance(dataset, DetectionSet):
+        samples = [replace(sample, classes=sample.classes * 0) for sample in dataset.samples]
+        dataset = DetectionSet(tuple(names or ["object"]), samples)
     dataset = replace(dataset, split=source.name, in_order=not feed.shuffle)
     return renumbered(dataset, names, source) if names else dataset

@@ -13,6 +13,9 @@ from halfstep.detection.truths import Truths
 from halfstep.graph.ssd import Ssd
 
 _ANY_CLASS = 1 << 24
+_MOST_ROUNDS = 64
+"""A device matches in as many rounds as an image has objects. The host, which can stop after two
+or three, takes the batches with more."""
 
 
 def why_untrainable(head: Ssd) -> str | None:
@@ -32,19 +35,19 @@ def multibox_loss(found: Predictions, truths: Tensor) -> Tensor:
     """The loss of a batch, divided as its head says.
 
     `truths` is (images, boxes, 5), with rows of x, y, w, h and class padded by zeros. Leave it on
-    the host: priors are matched there, while the device is still busy with the forward pass.
+    the host: then nothing here waits for the device.
     """
     head, rule, device = found.head, found.head.loss, found.scores.device
     objects = Truths.of(truths, _ANY_CLASS if rule.agnostic else head.classes)
     counts = np.bincount(objects.images, minlength=len(found))
     rows = objects.padded(device)
 
-    if rule.match_predictions:
-        compared = _predicted_boxes(found)
+    compared = _predicted_boxes(found) if rule.match_predictions else found.priors[:1]
+    # An NMS among the candidates needs the bound on its loop that only the host can count.
+    if rule.match_predictions or (counts.max() <= _MOST_ROUNDS and rule.mining_overlap is None):
         matching = match(rule, compared, corners(rows[..., :4]), counts.tolist())
         most_positives = compared.shape[1]
     else:
-        compared = found.priors[:1]
         boxes = corners(objects.padded(torch.device("cpu"))[..., :4])
         on_host = match(rule, found.host_priors[:1], boxes, counts.tolist())
         matching = Matching(

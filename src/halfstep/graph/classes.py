@@ -3,18 +3,23 @@
 from dataclasses import replace
 from math import prod
 
-from halfstep.graph.arrays import Flatten, Join, Reshape
-from halfstep.graph.arrays import Flatten
+from halfstep.graph.arrays import AxisSoftmax, Flatten, Join, Reshape
 from halfstep.graph.graph import Graph, Node, Op, ShapeError
 from halfstep.graph.heads import Grid, Head, Region, Yolo, heads_of
-from halfstep.graph.ops import Concat, Conv, Elementwise, GlobalPool, Linear, Pool
-from halfstep.graph.ssd import Permute, Ssd
+from halfstep.graph.ops import Concat, Conv, Elementwise, GlobalPool, Linear, Pool, Softmax
+from halfstep.graph.ssd import MultiBoxLoss, Permute, Ssd
+
+
+def class_output(graph: Graph) -> str:
+    """A classifier's output. Of several, the last that is a softmax."""
+    shares = {node.name for node in graph.nodes if isinstance(node.op, Softmax | AxisSoftmax)}
+    return max(reversed(graph.outputs), key=shares.__contains__)
 
 
 def class_count(graph: Graph) -> int:
     """The classes of the last head, or the size of a classifier's output."""
     heads = heads_of(graph)
-    return heads[-1][1].classes if heads else prod(graph.shapes()[graph.outputs[-1]])
+    return heads[-1][1].classes if heads else prod(graph.shapes()[class_output(graph)])
 
 
 def with_classes(graph: Graph, classes: int) -> Graph:
@@ -31,7 +36,7 @@ def with_classes(graph: Graph, classes: int) -> Graph:
         producer = _producer(graph, node.inputs[0])
         changed[producer.name] = _widened(producer, (classes - head.classes) * _slots(head))
     if not changed:
-        producer = _producer(graph, graph.outputs[-1])
+        producer = _producer(graph, class_output(graph))
         changed[producer.name] = _widened(producer, classes - current)
     nodes = tuple(replace(node, op=changed.get(node.name, node.op)) for node in graph.nodes)
     return replace(graph, nodes=nodes)
@@ -45,6 +50,11 @@ def _head_for(head: Head, classes: int) -> Head:
 
 def _by_prior(graph: Graph, node: Node, head: Ssd, columns: int) -> dict[str, Op]:
     """The layers of every map that predict a row of columns, and those that reshape such rows."""
+    if head.loss.agnostic:
+        raise ShapeError(
+            "it counts every object as one class. Turn that off, or give data with one class.",
+            node.name,
+        )
     nodes = {each.name: each for each in graph.nodes}
     changed: dict[str, Op] = {}
     pending = [node.inputs[1]] if head.shared_offsets else list(node.inputs[:2])
@@ -61,6 +71,9 @@ def _by_prior(graph: Graph, node: Node, head: Ssd, columns: int) -> dict[str, Op
             after.add(each.name)
             if isinstance(each.op, Reshape) and each.op.sizes[-1:] == (head.columns,):
                 changed[each.name] = replace(each.op, sizes=(*each.op.sizes[:-1], columns))
+            elif isinstance(each.op, MultiBoxLoss):
+                resized = replace(each.op.head, classes=head.classes + columns - head.columns)
+                changed[each.name] = replace(each.op, head=resized)
     return changed
 
 
@@ -80,7 +93,9 @@ def _producer(graph: Graph, name: str) -> Node:
     """The nearest node at or before `name` that sets the number of channels."""
     nodes = {node.name: node for node in graph.nodes}
     node = nodes[name]
-    while isinstance(node.op, Elementwise | GlobalPool | Pool | Flatten) and node.inputs[0] in nodes:
+    while (
+        isinstance(node.op, Elementwise | GlobalPool | Pool | Flatten) and node.inputs[0] in nodes
+    ):
         node = nodes[node.inputs[0]]
     return node
 

@@ -7,6 +7,7 @@ from typing import Literal
 
 from halfstep.graph.graph import Graph, Node, Op, Shape, ShapeError
 from halfstep.graph.heads import Head
+from halfstep.graph.measures import Measure
 from halfstep.graph.ops import Pair, describe
 
 
@@ -166,6 +167,18 @@ class Ssd(Head):
                 "or correct the number of classes."
             )
         return (1, self.selection.kept or priors * self.classes, 7)
+
+
+@dataclass(frozen=True)
+class MultiBoxLoss(Measure):
+    """A head's loss as a value, before its weight. Training reads the head itself.
+
+    The inputs are the head's, and rows of image, column, instance, corners and difficulty.
+    """
+
+    head: Ssd
+    difficult: bool = True
+    """Whether objects marked difficult count."""
 
 
 def prior_layers(graph: Graph, name: str) -> list[tuple[Node, PriorBox]]:

@@ -18,7 +18,7 @@ from halfstep.formats.model import Definition
 from halfstep.graph.arrays import AxisSoftmax, Flatten, Join, Reshape
 from halfstep.graph.graph import Node
 from halfstep.graph.ops import Activation, Identity
-from halfstep.graph.ssd import JoinPriors, Normalize, Permute, PriorBox, Ssd
+from halfstep.graph.ssd import JoinPriors, MultiBoxLoss, Normalize, Permute, PriorBox, Ssd
 from halfstep.recipe import Evaluation
 
 _CURVES: Mapping[str, Any] = {"11point": "11point", "MaxIntegral": "envelope", "Integral": "raw"}
@@ -101,7 +101,13 @@ def detection_output(layer: Layer) -> Value:
 
 def multibox_loss(layer: Layer) -> Value:
     layer.expect(bottoms=4)
-    return layer.add(read_multibox_loss(layer.text), layer.bottoms[:3], batch=1)
+    head, difficult = (
+        read_multibox_loss(layer.text),
+        layer.spec.multibox_loss_param.use_difficult_gt,
+    )
+    loss = layer.add(MultiBoxLoss(head, difficult), scalar=True)
+    layer.add(head, layer.bottoms[:3], batch=1)
+    return loss
 
 
 def detection_evaluate(layer: Layer) -> Sequence[Value]:
@@ -126,38 +132,31 @@ def join_heads(nodes: Sequence[Node]) -> list[Node]:
     priors: set[str] = set()
     losses = [node for node in nodes if isinstance(node.op, Ssd) and node.op.scores != "given"]
     for node in nodes:
-        if isinstance(node.op, Join | Identity) and priors.issuperset(node.inputs):
+        if node.op in (Join(2), Identity()) and priors.issuperset(node.inputs):
             node = replace(node, op=JoinPriors())
         if isinstance(node.op, PriorBox | JoinPriors):
             priors.add(node.name)
         elif isinstance(node.op, Ssd) and node not in losses:
             node = _reading_logits(node, node.op, joined)
         joined[node.name] = node
-    for loss in losses:
-        # One net may hold both halves. Two heads would then report every object twice.
-        for node in joined.values():
-            if isinstance(node.op, Ssd) and node not in losses and node.inputs == loss.inputs:
-                joined[loss.name] = replace(loss, op=Identity(), inputs=loss.inputs[1:2])
-    return list(joined.values())
+    # One net may hold both halves. Two heads would then report every object twice.
+    selecting = {n.inputs for n in joined.values() if isinstance(n.op, Ssd) and n not in losses}
+    return [node for node in joined.values() if node not in losses or node.inputs not in selecting]
 
 
 def _reading_logits(node: Node, head: Ssd, before: Mapping[str, Node]) -> Node:
-    def behind_reshaping(name: str) -> tuple[str, int | None]:
-        """The value that was only reshaped into `name`, and the last axis that it was given."""
-        last = None
-        while name in before and isinstance(op := before[name].op, Flatten | Reshape | Identity):
-            if last is None and isinstance(op, Reshape):
-                last = op.sizes[-1]
-            name = before[name].inputs[0]
-        return name, last
-
-    squashed = before.get(behind_reshaping(node.inputs[1])[0])
+    """The head takes over the softmax or the logistic function, if it can find one."""
+    squashed = before.get(node.inputs[1])
+    while squashed and isinstance(squashed.op, Flatten | Reshape | Identity):
+        squashed = before.get(squashed.inputs[0])
     if squashed is None:
         return node
-    logits, columns = behind_reshaping(squashed.inputs[0])
+    logits, columns = squashed.inputs[0], None
+    if (rows := before.get(logits)) and isinstance(rows.op, Reshape):
+        logits, columns = rows.inputs[0], rows.op.sizes[-1:]
     if squashed.op == Activation("logistic"):
         head = replace(head, scores="logistic")
-    elif squashed.op == AxisSoftmax(2) and columns == head.columns:
+    elif squashed.op == AxisSoftmax(2) and columns == (head.columns,):
         head = replace(head, scores="softmax")
     else:
         return node
@@ -182,7 +181,7 @@ def complete(definition: Definition, layers: Sequence[Text], solver: Text | None
         windowing = replace(augmentation.windowing, difficult=difficult)
         augmentation = replace(augmentation, windowing=windowing)
     training, test = (
-        feed and replace(feed, background=_background(head))
+        feed and replace(feed, background=_background(head), agnostic=head.loss.agnostic)
         for feed in (recipe.training_feed, recipe.test_feed)
     )
     recipe = replace(
@@ -249,7 +248,9 @@ def _names(head: Ssd, layers: Sequence[Text]) -> tuple[str, ...]:
     return next((names for names in found if len(names) == head.classes), ())
 
 
-def _evaluation(layer: Text | None, solver: Text | None) -> Evaluation:
+def _evaluation(layer: Text | None, solver: Text | None) -> Evaluation | None:
+    if layer is None and not (solver and solver.message.eval_type == "detection"):
+        return None
     settings: Message = (
         layer.message.detection_evaluate_param if layer else schema.new("DetectionEvaluate")
     )
