@@ -6,7 +6,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 
-from halfstep import HalfstepError
+from halfstep import HalfstepError, prepare
 from halfstep.formats.darknet.cfg import read_cfg
 from halfstep.graph.heads import Head
 from halfstep.graph.ops import Softmax
@@ -98,6 +98,12 @@ def test_any_floating_input_gives_the_same_result(dtype):
 def test_a_wrong_input_is_explained(x, message):
     with pytest.raises(HalfstepError, match=message):
         network(detector())(x)
+
+
+def test_under_a_plan_the_input_is_rounded_by_the_layers_alone():
+    net, x = network(detector()), torch.full((1, 3, 16, 16), 1e5)
+    prepare(net, torch.optim.SGD(net.parameters()), "pure-fp16")
+    assert torch.equal(net.run(x, ["input"])[0], x)
 
 
 def test_a_connected_layer_fixes_the_input_size():

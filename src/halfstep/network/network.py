@@ -16,6 +16,7 @@ from halfstep.graph.ops import describe
 from halfstep.network.activations import at_least_fp32
 from halfstep.network.fresh import fresh_tensors
 from halfstep.network.layers import build_layer
+from halfstep.precision.runtime import runtime_of
 
 Input = Tensor | Mapping[str, Tensor]
 
@@ -117,10 +118,13 @@ class Network(nn.Module):
             shapes = {**declared, **{name: tuple(each.shape[1:]) for name, each in values.items()}}
             self._check_sizes(tuple(shapes.values()))
         # Labels are never rounded: FP16 has no odd numbers above 2048.
-        labels = {name: torch.as_tensor(given[name]).float() for name in given if name not in values}
-        for parameter in self.parameters():
-            return {name: tensor.to(parameter.dtype) for name, tensor in values.items()} | labels
-        return values | labels
+        labels = {
+            name: torch.as_tensor(given[name]).float() for name in given if name not in values
+        }
+        # Under a plan each layer rounds its own input, where an overflow can be found and repaired.
+        weight = None if runtime_of(self) else next(self.parameters(), None)
+        dtype = torch.float32 if weight is None else weight.dtype
+        return {name: tensor.to(dtype) for name, tensor in values.items()} | labels
 
     def _tie(self) -> None:
         for key, owned in self._tied.items():
