@@ -14,7 +14,9 @@ from halfstep.engine.probes import Survey
 from halfstep.errors import warn
 from halfstep.policy import FP32
 from halfstep.precision.capabilities import Capabilities
+from halfstep.precision.layers import role_of
 from halfstep.precision.plan import INPUT, Plan
+from halfstep.precision.text import label
 
 # Dozens of times what rounding costs one layer. A faulty kernel is off by far more.
 _TOLERANCE, _BF16_TOLERANCE = 0.03, 0.15
@@ -105,11 +107,16 @@ class Selection:
         names = beyond_range(self._reference, x, limited, _FP16_LIMIT)
         if names:
             self.plan = self.plan.promoting(names, "its values do not fit FP16")
+            # A module is named with the layers inside it, of which one is the likelier cause.
+            culprit = next((name for name in names if self._is_leaf(name)), names[0])
             warn(
-                f"layer {names[0]} has values too large for FP16. "
-                f"From now on these layers run in FP32: {some_of(names)}."
+                f"layer {label(culprit)} has values too large for FP16. "
+                f"From now on these layers run in FP32: {some_of([*map(label, names)])}."
             )
         return bool(names)
+
+    def _is_leaf(self, name: str) -> bool:
+        return role_of(self._reference.get_submodule(name)) != "code"
 
     def _narrow(self) -> list[str]:
         """The layers that round more than FP32 does."""

@@ -8,12 +8,13 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor, nn
 
+from halfstep.engine.cpu.fusion import fused_schedule
 from halfstep.engine.cpu.products import geometry_of, pack
 from halfstep.engine.cpu.program import Blueprint, Program, Visit
-from halfstep.graph.graph import Graph, Node
-from halfstep.graph.ops import LINEAR, Activation, Add, Conv
+from halfstep.graph.graph import Graph
+from halfstep.graph.opaque import Opaque
 from halfstep.graph.schedule import schedule
-from halfstep.kernels.cpu import abi, library
+from halfstep.kernels.cpu import library
 from halfstep.kernels.cpu.tuning import Tuner
 
 _IDLE_PROGRAMS = 4
@@ -44,19 +45,7 @@ class CpuBackend:
         exact = [*graph.inputs, *schedule(graph, lambda *_: False).outputs]
         stored = dict(types) | dict.fromkeys(exact, torch.float32)
 
-        def may_fuse(host: Node, node: Node) -> bool:
-            if host.name not in products or not isinstance(host.op, Conv):
-                return False
-            if isinstance(node.op, Activation):
-                return host.op.activation == LINEAR and abi.activation(node.op.function) is not None
-            others = [name for name in node.inputs if name != host.name]
-            return (
-                isinstance(node.op, Add)
-                and node.op.activation.function in ("linear", "relu", "leaky")
-                and all(stored[name] == stored[node.name] for name in others)
-            )
-
-        order = schedule(graph, may_fuse)
+        order = fused_schedule(graph, products, stored)
         values = [*graph.inputs, *(step.output for step in order.steps)]
         self._blueprint = Blueprint(
             graph,
@@ -66,12 +55,13 @@ class CpuBackend:
             {name: module for name, module in modules.items() if name not in products},
             library.status().isa,
         )
+        self._whole = any(isinstance(node.op, Opaque) for node in graph.nodes)
         self._idle: deque[tuple[object, Program]] = deque(maxlen=_IDLE_PROGRAMS)
         self._lock = threading.Lock()
 
     def __call__(self, x: Tensor) -> tuple[Tensor, ...]:
         results = []
-        for piece in x.split(max(1, _PIECE // x[0].numel())):
+        for piece in (x,) if self._whole else x.split(max(1, _PIECE // x[0].numel())):
             with self._program_for(piece) as (program, dense):
                 results.append(program(dense))
         return (

@@ -1,0 +1,91 @@
+"""The part of a program that stays with PyTorch."""
+
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+_aten = torch.ops.aten
+# The program was traced on planar maps, and `view` refuses the channels-last ones that arrive.
+_ANY_LAYOUT = {
+    _aten.view.default: _aten.reshape.default,
+    _aten._unsafe_view.default: _aten.reshape.default,
+    _aten.view_as.default: _aten.reshape_as.default,
+}
+
+
+def identity(value: object) -> Hashable:
+    """Equal for two views of the same memory in the same arrangement."""
+    if isinstance(value, Tensor):
+        return value.data_ptr(), value.dtype, value.shape, value.stride()
+    return id(value)
+
+
+@dataclass(frozen=True, eq=False)
+class Fragment:
+    """Computes `outputs` from `inputs`. Two that would compute the same are equal."""
+
+    inputs: tuple[fx.Node, ...]
+    nodes: tuple[fx.Node, ...]
+    outputs: tuple[Any, ...]
+    constants: Mapping[fx.Node, Any]
+    products: Mapping[fx.Node, str]
+    """The calls that are the whole of a convolution or linear layer, with that layer's name."""
+    layers: Mapping[str, Callable[[Tensor], Tensor]] = field(default_factory=dict)
+    """What runs in place of those calls."""
+    shape: tuple[int, ...] | None = None
+    """If given, the result is the one output in this shape, and not a list."""
+
+    def using(self, layers: Mapping[str, Callable[[Tensor], Tensor]]) -> "Fragment":
+        return replace(self, layers=layers)
+
+    def __call__(self, *inputs: Tensor) -> Any:
+        values = dict(self.constants)
+        for node, x in zip(self.inputs, inputs, strict=True):
+            values[node] = x.reshape(node.meta["val"].shape).float()
+        for node, dead in zip(self.nodes, self._dead, strict=True):
+            args, kwargs = fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
+            if (name := self.products.get(node)) is not None and name in self.layers:
+                values[node] = self.layers[name](args[0])
+            else:
+                values[node] = _ANY_LAYOUT.get(node.target, node.target)(*args, **kwargs)
+            for source in dead:
+                del values[source]
+        results = fx.node.map_arg(self.outputs, values.__getitem__)
+        return list(results) if self.shape is None else results[0].reshape(self.shape)
+
+    @cached_property
+    def _dead(self) -> Sequence[list[fx.Node]]:
+        last = {source: node for node in self.nodes for source in node.all_input_nodes}
+        return [
+            [
+                each
+                for each in node.all_input_nodes
+                if last[each] is node and each not in self.outputs
+            ]
+            for node in self.nodes
+        ]
+
+    @cached_property
+    def _meaning(self) -> Hashable:
+        return (
+            tuple((node.name, node.meta["val"].shape) for node in self.inputs),
+            tuple((node.name, node.target, repr((node.args, node.kwargs))) for node in self.nodes),
+            tuple((node.name, identity(value)) for node, value in self.constants.items()),
+            repr((self.outputs, self.shape)),
+        )
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Fragment) and self._meaning == other._meaning
+
+    def __hash__(self) -> int:
+        return hash(self._meaning)
+
+    def __repr__(self) -> str:
+        return " ".join(node.name for node in self.nodes)
+
+    def __deepcopy__(self, memo: object) -> "Fragment":
+        return self  # Nothing in it changes, and its nodes lead to the whole program.

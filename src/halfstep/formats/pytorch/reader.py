@@ -1,0 +1,73 @@
+"""A module, as it treats inputs of one shape, read into a graph and what follows it."""
+
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+from torch import Tensor, nn
+from torch.utils._pytree import TreeSpec, tree_unflatten
+
+from halfstep.formats.pytorch.assembly import INPUT, Assembly
+from halfstep.formats.pytorch.fragment import Fragment, identity
+from halfstep.formats.pytorch.modules import Origins
+from halfstep.formats.pytorch.operations import convert
+from halfstep.formats.pytorch.program import export
+from halfstep.graph.graph import Graph, Node, Shape
+from halfstep.graph.opaque import Opaque
+
+
+@dataclass(frozen=True)
+class Reading:
+    graph: Graph
+    tensors: Mapping[str, Tensor]
+    """The module's own, not copied."""
+    layers: Mapping[str, tuple[str | None, ...]]
+    """For each node, the modules whose work it does. None stands for code outside any layer."""
+    results: Mapping[str, tuple[str, Shape]]
+    """For some nodes, the module whose first result it holds, and that result's full shape."""
+    tail: Fragment
+    """From the graph's outputs to the module's."""
+    structure: TreeSpec
+
+    def finish(self, outputs: Sequence[Tensor]) -> Any:
+        """What the module returns, given what the graph does."""
+        return tree_unflatten(self.tail(*outputs), self.structure)
+
+    def using(self, layers: Mapping[str, Callable[[Tensor], Tensor]]) -> "Reading":
+        """With `layers` in place of the modules so named whose products stay with PyTorch."""
+
+        def bound(node: Node) -> Node:
+            if isinstance(op := node.op, Opaque) and isinstance(op.function, Fragment):
+                return replace(node, op=replace(op, function=op.function.using(layers)))
+            return node
+
+        graph = replace(self.graph, nodes=tuple(map(bound, self.graph.nodes)))
+        return replace(self, graph=graph, tail=self.tail.using(layers))
+
+    @cached_property
+    def body(self) -> Hashable:
+        """Equal for the readings whose graphs differ in nothing but the size of the input."""
+        tensors = tuple((key, identity(tensor)) for key, tensor in self.tensors.items())
+        channels = self.graph.inputs[INPUT][0]
+        return channels, self.graph.nodes, self.graph.outputs, tensors, tuple(self.layers.items())
+
+
+def read(model: nn.Module, x: Tensor, layers: Collection[str]) -> Reading:
+    """`model` is in eval mode, `x` is a batch of maps, and `layers` are the modules to tell apart.
+
+    Raises `ExportError`.
+    """
+    program, origins = export(model, x), Origins(model, layers)
+    assembly = Assembly(program, origins)
+    for call in program.nodes:
+        convert(assembly, call)
+    tail, holders = assembly.fragment(program.outputs), assembly.holders
+    outputs = tuple(holders[call] for call in tail.inputs)
+    graph = Graph({INPUT: assembly.shapes[INPUT]}, tuple(assembly.nodes.values()), outputs)
+    results = {
+        holders[call]: (name, tuple(call.meta["val"].shape))
+        for name, call in origins.results(program).items()
+        if call in holders
+    }
+    return Reading(graph, assembly.tensors, assembly.layers, results, tail, program.structure)

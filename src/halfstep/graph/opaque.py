@@ -1,0 +1,26 @@
+"""A stretch of a PyTorch model that no other operation describes."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from halfstep.graph.graph import Op, Shape, ShapeError
+from halfstep.graph.ops import describe
+
+
+@dataclass(frozen=True)
+class Opaque(Op):
+    """`function` of the inputs, in FP32. It may mix the samples, so it must see a batch whole."""
+
+    function: Callable[..., Tensor]
+    takes: tuple[Shape, ...]
+    gives: Shape
+
+    def shape(self, inputs: Sequence[Shape]) -> Shape:
+        if tuple(inputs) != self.takes:
+            raise ShapeError(
+                f"it was recorded for {', '.join(map(describe, self.takes))}, found "
+                f"{', '.join(map(describe, inputs))}. Export the model for this size."
+            )
+        return self.gives
