@@ -3,6 +3,23 @@
 
 #include "halfstep.h"
 
+// The size of a convolution's result along one axis, or 0 if the window does not fit.
+static inline int result_size(const hs_window& window, int axis, int size) {
+  const int room =
+      size + 2 * window.padding[axis] - window.dilation[axis] * (window.kernel[axis] - 1) - 1;
+  return room < 0 ? 0 : room / window.stride[axis] + 1;
+}
+
+// `output` with the size that it has before pooling.
+static inline hs_image unpooled(const hs_conv& conv) {
+  hs_image result = conv.output;
+  if (conv.pooled) {
+    result.height = result_size(conv.window, 0, conv.input.height);
+    result.width = result_size(conv.window, 1, conv.input.width);
+  }
+  return result;
+}
+
 struct Backend {
   int64_t (*packed_bytes)(const hs_conv&);
   int64_t (*workspace_bytes)(const hs_step&, int threads);

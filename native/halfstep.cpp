@@ -42,11 +42,8 @@ hs_status check_geometry(const hs_image& x, const hs_image& y, const hs_window& 
   if (groups < 1 || x.channels % groups || y.channels % groups || x.batch != y.batch) {
     return HS_BAD_SHAPES;
   }
-  const int sizes[2][2] = {{x.height, y.height}, {x.width, y.width}};
-  for (int axis = 0; axis < 2; ++axis) {
-    const int room = sizes[axis][0] + 2 * window.padding[axis] -
-                     window.dilation[axis] * (window.kernel[axis] - 1) - 1;
-    if (room < 0 || room / window.stride[axis] + 1 != sizes[axis][1]) return HS_BAD_SHAPES;
+  if (result_size(window, 0, x.height) != y.height || result_size(window, 1, x.width) != y.width) {
+    return HS_BAD_SHAPES;
   }
   bool fits = algorithm == HS_DIRECT;
   if (algorithm == HS_WINOGRAD_2 || algorithm == HS_WINOGRAD_4) {
@@ -61,7 +58,19 @@ hs_status check_geometry(const hs_image& x, const hs_image& y, const hs_window& 
 
 hs_status check_geometry(const hs_conv& c) {
   if (c.planar && c.algorithm != HS_NARROW) return HS_BAD_ALGORITHM;
-  if (!c.transposed) return check_geometry(c.input, c.output, c.window, c.groups, c.algorithm);
+  if (!valid(c.window)) return HS_BAD_WINDOW;
+  const hs_image result = unpooled(c);
+  if (c.pooled) {
+    const auto halves = [](int half, int whole) {
+      return half > 0 && (half == whole / 2 || half == (whole + 1) / 2);
+    };
+    if (!halves(c.output.height, result.height) || !halves(c.output.width, result.width))
+      return HS_BAD_SHAPES;
+    const bool tiled = c.algorithm == HS_WINOGRAD_2 || c.algorithm == HS_WINOGRAD_4;
+    const bool by_line = c.algorithm == HS_NARROW && !both(c.window.kernel, 1);
+    if (!(tiled || by_line) || c.transposed || c.residual.data) return HS_BAD_ALGORITHM;
+  }
+  if (!c.transposed) return check_geometry(c.input, result, c.window, c.groups, c.algorithm);
   const bool pointwise =
       both(c.window.kernel, 1) && both(c.window.stride, 1) && both(c.window.padding, 0);
   if (c.algorithm == HS_NARROW && !pointwise) return HS_BAD_ALGORITHM;
@@ -151,6 +160,8 @@ hs_status check(const hs_step& step) {
 }
 
 }  // namespace
+
+int32_t hs_version() { return HS_VERSION; }
 
 int32_t hs_supports(int32_t isa) {
   // Every CPU with AVX2 and FMA has F16C, which older compilers cannot ask about.

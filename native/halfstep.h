@@ -56,7 +56,10 @@ typedef struct {
   int32_t groups, algorithm;
   // If set, `input` is the gradient of the convolution's result and `output` that of its operand.
   int32_t transposed;
-  int32_t planar;        // HS_NARROW only: `input` is dense NCHW, as images come
+  int32_t planar;  // HS_NARROW only: `input` is dense NCHW, as images come
+  // Winograd or narrow, forward, with no residual and an activation that never falls: `output` is
+  // the maximum of each 2x2 block of the result. Its size may be rounded either way.
+  int32_t pooled;
   const float* weights;  // [filters][rows][columns][channels / groups]
   void* packed;          // what HS_PACK wrote, or null to pack `weights` on this call
   const float* bias;     // or null
@@ -129,6 +132,10 @@ typedef struct {
   void* workspace;  // aligned to 64 bytes
   int64_t workspace_bytes;
 } hs_context;
+
+// Raised with every change to this file, so that a stale build is noticed.
+#define HS_VERSION 1
+HS_API int32_t hs_version(void);
 
 HS_API int32_t hs_supports(int32_t isa);
 

@@ -68,7 +68,9 @@ def task(name: str, data: Path | None, size: int | None = None) -> Task:
     shape, objective = net.graph.inputs["input"], objective_of(net.graph)
     batch = random_batch(net.graph, shape, 4, _CPU)
     return Task(
-        net, batch.images, lambda heads: objective(heads, batch.targets, shape[1:], 1 << 20).loss / 4
+        net,
+        batch.images,
+        lambda heads: objective(heads, batch.targets, shape[1:], 1 << 20).loss / 4,
     )
 
 

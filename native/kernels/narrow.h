@@ -107,44 +107,68 @@ HS_INLINE void pin_pointers(const float* (&pointers)[N], Make make) {
 
 class NarrowConv {
  public:
+  struct Scratch {
+    NarrowLines::Scratch lines;
+    float* peaks;  // [pooled pixel][filter], of the upper of two lines
+  };
+
   NarrowConv(const hs_conv& conv, int threads)
       : conv_(conv),
-        lines_(conv.input, conv.output, conv.window, conv.planar),
-        tasks_(task_count(lines_.count(), divide_up(65536, lines_.products_in_line()), threads)) {}
+        full_(unpooled(conv)),
+        lines_(conv.input, full_, conv.window, conv.planar),
+        units_(conv.pooled ? conv.output.batch * conv.output.height : lines_.count()),
+        tasks_(task_count(units_, divide_up(65536, lines_.products_in_line()), threads)),
+        filters_(round_up(conv.output.channels, kLanes)) {}
 
   int tasks() const { return tasks_; }
-  NarrowLines::Scratch scratch(Arena& arena) const { return lines_.scratch(arena); }
+  Scratch scratch(Arena& arena) const {
+    return {lines_.scratch(arena),
+            arena.take<float>(conv_.pooled ? conv_.output.width * filters_ : 0)};
+  }
 
-  void run(int task, NarrowLines::Scratch scratch) const {
-    lines_.each(share(lines_.count(), tasks_, task), scratch, [&](Range outputs) {
-      with_writers(conv_, [&](auto writer_for) {
-        for (int filter = 0; filter < conv_.output.channels; filter += kPanel) {
-          if (conv_.output.channels - filter > kLanes) {
-            convolve(outputs, filter, scratch, writer_for(filter), writer_for(filter + kLanes));
-          } else {
-            convolve(outputs, filter, scratch, writer_for(filter));
-          }
-        }
-      });
-    });
+  void run(int task, Scratch scratch) const {
+    const Range units = share(units_, tasks_, task);
+    lines_.each(
+        {first_line(units.begin), first_line(units.end)}, scratch.lines, [&](Range outputs) {
+          with_writers(conv_, [&](auto writer_for) {
+            for (int filter = 0; filter < filters_; filter += kPanel) {
+              if (filters_ - filter > kLanes) {
+                convolve(outputs, filter, scratch, writer_for(filter), writer_for(filter + kLanes));
+              } else {
+                convolve(outputs, filter, scratch, writer_for(filter));
+              }
+            }
+          });
+        });
   }
 
  private:
+  // A task's unit is a line, or the two lines under one of pooled output.
+  int first_line(int unit) const {
+    const int height = conv_.output.height;
+    return conv_.pooled ? unit / height * full_.height + unit % height * 2 : unit;
+  }
+
   template <class... Writers>
-  __attribute__((noinline)) void convolve(Range outputs, int filter, NarrowLines::Scratch scratch,
+  __attribute__((noinline)) void convolve(Range outputs, int filter, Scratch scratch,
                                           const Writers... writers) const {
     constexpr int kVectors = sizeof...(Writers);
-    const int terms = lines_.terms();
+    const int terms = lines_.terms(), width = outputs.size();
     const Size step = lines_.step(), vector_stride = PackFloat::vector_stride(conv_);
     const float* weights =
         static_cast<const float*>(conv_.packed) + filter / kLanes * vector_stride;
-    for (int x = 0; x < outputs.size(); x += kNarrowPixels) {
+    const int line = outputs.begin / full_.width, y = line % full_.height;
+    const bool pooled = conv_.pooled, lower = y % 2, last = lower || y + 1 == full_.height;
+    if (pooled && y / 2 >= conv_.output.height) return;
+    const Size pooled_line = pixel_index(conv_.output, line / full_.height, y / 2, 0);
+    const int pooled_width = conv_.output.width;
+    for (int x = 0; x < width; x += kNarrowPixels) {
       Floats sums[kNarrowPixels][kVectors] = {};
       const float* starts[kNarrowPixels];
-      pin_pointers(starts, [&](int p) HS_LAMBDA { return scratch.values + (x + p) * step; });
+      pin_pointers(starts, [&](int p) HS_LAMBDA { return scratch.lines.values + (x + p) * step; });
       const float* weight = weights;
       for (int term = 0; term < terms; ++term, weight += kLanes) {
-        const Size offset = scratch.offsets[term];
+        const Size offset = scratch.lines.offsets[term];
         const Floats w[2] = {load(weight), load(weight + (kVectors - 1) * vector_stride)};
         HS_UNROLL
         for (int p = 0; p < kNarrowPixels; ++p) {
@@ -153,18 +177,35 @@ class NarrowConv {
           for (int v = 0; v < kVectors; ++v) sums[p][v] += value * w[v];
         }
       }
+      if (!pooled) {
+        HS_UNROLL
+        for (int p = 0; p < kNarrowPixels; ++p) {
+          if (x + p >= width) break;
+          int v = 0;
+          (writers.write(outputs.begin + x + p, sums[p][v++]), ...);
+        }
+        continue;
+      }
       HS_UNROLL
-      for (int p = 0; p < kNarrowPixels; ++p) {
-        if (x + p >= outputs.size()) break;
+      for (int p = 0; p < kNarrowPixels; p += 2) {
+        const int column = (x + p) / 2;
+        if (column >= pooled_width) break;
+        const auto pool = [&](const auto& writer, int v) HS_LAMBDA {
+          float* upper = scratch.peaks + column * filters_ + filter + v * kLanes;
+          Floats peak = x + p + 1 < width ? larger(sums[p][v], sums[p + 1][v]) : sums[p][v];
+          if (lower) peak = larger(peak, load(upper));
+          last ? writer.write(pooled_line + column, peak) : store(upper, peak);
+        };
         int v = 0;
-        (writers.write(outputs.begin + x + p, sums[p][v++]), ...);
+        (pool(writers, v++), ...);
       }
     }
   }
 
   hs_conv conv_;
+  hs_image full_;
   NarrowLines lines_;
-  int tasks_;
+  int units_, tasks_, filters_;
 };
 
 // Each task sums some lines into its own copy of the result.

@@ -21,7 +21,7 @@ class WinogradConv {
   WinogradConv(const hs_conv& conv, int threads)
       : conv_(conv),
         weights_(conv),
-        tiling_(conv.output),
+        tiling_(unpooled(conv)),
         grid_(conv.groups, tiling_.count, most_tiles(), weights_.columns, threads),
         product_stride_(grid_.block_rows() * kPanel + 16) {}
 
@@ -64,7 +64,9 @@ class WinogradConv {
       }
       with_writers(conv, [&](auto writer_for) {
         for (int lane = 0; lane < weights_.columns_of(panel); lane += kLanes) {
-          write(writer_for(panel * kPanel + lane), tiles, scratch.products + lane, lane == 0);
+          const auto writer = writer_for(panel * kPanel + lane);
+          conv.pooled ? write_pooled(writer, tiles, scratch.products + lane)
+                      : write(writer, tiles, scratch.products + lane, lane == 0);
         }
       });
     }
@@ -114,6 +116,33 @@ class WinogradConv {
             if (HS_LIKELY(y < rows && x < columns))
               writer.write(pixel + y * image.width + x, value);
           });
+    }
+  }
+
+  template <class Writer>
+  __attribute__((noinline)) void write_pooled(const Writer writer, Range tiles,
+                                              const float* products) const {
+    const hs_image full = unpooled(conv_), image = conv_.output;
+    const Size stride = product_stride_;
+    Corner at = tiling_[tiles.begin];
+    for (int tile = 0; tile < tiles.size(); ++tile, products += kPanel, tiling_.advance(at)) {
+      const int rows = full.height - at.y, columns = full.width - at.x;
+      Floats peaks[kOut / 2][kOut / 2];
+      transform<kIn, kOut, Form::output>(
+          [&](int y, int x) HS_LAMBDA { return load(products + (y * kIn + x) * stride); },
+          [&](int y, int x, Floats value) HS_LAMBDA {
+            Floats& peak = peaks[y / 2][x / 2];
+            if (y % 2 == 0 && x % 2 == 0)
+              peak = value;
+            else if (HS_LIKELY(y < rows && x < columns))
+              peak = larger(peak, value);
+          });
+      HS_UNROLL
+      for (int i = 0; i < kOut * kOut / 4; ++i) {
+        const int y = at.y / 2 + i / (kOut / 2), x = at.x / 2 + i % (kOut / 2);
+        if (y >= image.height || x >= image.width) continue;
+        writer.write(pixel_index(image, at.n, y, x), peaks[i / (kOut / 2)][i % (kOut / 2)]);
+      }
     }
   }
 

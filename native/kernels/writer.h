@@ -44,6 +44,9 @@ class ChannelWriter {
   Size output_pitch_, residual_pitch_;
 };
 
+// Unlike the instruction, it passes on a NaN in either place.
+HS_INLINE Floats larger(Floats a, Floats b) { return a == a ? max(a, b) : a; }
+
 // Calls `body` with a function from a first channel to its ChannelWriter.
 template <class Body>
 HS_INLINE void with_writers(const hs_conv& conv, Body body) {

@@ -18,6 +18,8 @@ class Step:
     """The node's name, or that of the node fused into it."""
     residual: str | None = None
     after: Activation = LINEAR
+    pooled: bool = False
+    """Whether the 2x2 maximum named `output` was then taken. Only the CPU engine fuses that."""
     frees: tuple[str, ...] = ()
     """Values that no later step reads. Never an input or an output of the graph."""
 

@@ -56,6 +56,7 @@ def _alike(a: Tensor, b: Tensor) -> bool:
 def _convolve(step: Step, views: Mapping[str, Tensor], product: Product) -> Call:
     call = abi.Conv.from_buffer_copy(product.call)
     call.input, call.output = image(views[step.node.inputs[0]]), image(views[step.output])
+    call.pooled = step.pooled
     after = abi.activation(step.after.function, step.after.slope)
     if step.residual is not None:
         call.residual, call.after = image(views[step.residual]), after

@@ -10,6 +10,7 @@ from torch import Tensor
 from halfstep.kernels.cpu.pages import in_huge_pages
 from halfstep.kernels.geometry import Geometry
 
+VERSION = 1
 ISAS = ("avx2", "avx512", "avx512-vnni")
 TYPES = {torch.float32: 0, torch.float16: 1}
 FUNCTIONS = {"linear": 0, "leaky": 1, "relu6": 2, "logistic": 3, "swish": 4, "mish": 5}
@@ -58,7 +59,7 @@ class Conv(Structure):
     _fields_ = (
         *_fields(Image, "input output"),
         ("window", Window),
-        *_fields(c_int32, "groups algorithm transposed planar"),
+        *_fields(c_int32, "groups algorithm transposed planar pooled"),
         *_fields(c_void_p, "weights packed bias"),
         ("activation", Activation),
         ("residual", Image),
@@ -115,7 +116,7 @@ class Context(Structure):
 
 
 def image(tensor: Tensor, pitch: int | None = None) -> Image:
-    """A channels-last NCHW tensor; with `pitch`, some channels of one. The caller keeps it alive."""
+    """A channels-last tensor or, with `pitch`, some channels of one. The caller keeps it alive."""
     batch, channels, height, width = tensor.shape
     return Image(
         tensor.data_ptr(), TYPES[tensor.dtype], batch, height, width, channels, pitch or channels

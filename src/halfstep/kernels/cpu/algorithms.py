@@ -1,7 +1,7 @@
 """Which algorithm a convolution gets, and whether it beats FP32.
 
-In training both are rules of the shapes alone, fitted to `benchmarks.layers`. Timing them on the spot would
-let a busy machine change a plan, and with it the result of a seeded run.
+In training both are rules of the shapes alone. Timing them on the spot would let a busy machine
+change a plan, and with it the result of a seeded run.
 """
 
 from functools import lru_cache
@@ -62,7 +62,8 @@ def _is_thin(g: Geometry, limit: int) -> bool:
 def _float_algorithm(g: Geometry) -> Algorithm | None:
     if _is_depthwise(g):
         return Algorithm.DEPTHWISE
-    first_layer = g.channels <= 4 and g.groups == 1 and g.dilation == (1, 1)
+    short = g.channels <= 4 and g.channels * prod(g.kernel) <= 100
+    first_layer = short and g.groups == 1 and g.dilation == (1, 1)
     return Algorithm.NARROW if first_layer or _is_thin(g, 8) else None
 
 

@@ -31,6 +31,8 @@ class Status:
 @cache
 def _library() -> ctypes.CDLL:
     library = ctypes.CDLL(str(_PATH))
+    if library.hs_version() != abi.VERSION:
+        raise OSError("it was built from another version")
     library.hs_run.argtypes = (POINTER(abi.Context), POINTER(abi.Step), c_int32)
     library.hs_packed_bytes.argtypes = (c_int32, POINTER(abi.Conv))
     library.hs_run.restype = library.hs_packed_bytes.restype = c_int64
@@ -121,7 +123,7 @@ def run(operation: abi.Operation, arguments: Structure) -> None:
 def pack(
     weight: torch.Tensor, g: Geometry, shape: Sequence[int], algorithm: abi.Algorithm
 ) -> tuple[abi.Conv, torch.Tensor]:
-    """A call for inputs of `shape` that lacks only their addresses, and the weights it points to."""
+    """A call for inputs of `shape` that lacks only their addresses, and its packed weights."""
     batch, _, height, width = shape
     half = abi.TYPES[torch.float16]
     source = abi.Image(None, half, batch, height, width, g.channels, g.channels)

@@ -160,8 +160,8 @@ def _origin_of(y: Tensor) -> _Origin | None:
 
 
 def _run(origin: _Origin, overwritten: Tensor | None = None) -> Tensor:
-    y, source = _Unit.apply(overwritten, origin.x, *origin.parameters, origin.unit)
     longest_units[origin.module] = origin.unit
+    y, source = _Unit.apply(overwritten, origin.x, *origin.parameters, origin.unit)
     if y.requires_grad:
         versions = (y._version, origin.x._version)
         y._halfstep_origin = replace(origin, source=source, versions=versions)
