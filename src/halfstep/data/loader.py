@@ -3,7 +3,7 @@
 import os
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -30,6 +30,7 @@ from halfstep.recipe import Augmentation, Preprocessing
 __all__ = ["Batch", "Loader", "iterations_for"]
 
 _MOST_WORKERS = 8
+_Map = Callable[..., Iterator[NDArray[np.float32]]]
 
 
 @dataclass(frozen=True)
@@ -58,7 +59,8 @@ class Loader:
     """Augments a data set into batches for inputs of `shape`: channels, height and width.
 
     `iterations` is the length of the whole run. `workers` threads make batches ahead of time:
-    by default one for each core that PyTorch leaves free. They change no result.
+    by default one for each core that PyTorch leaves free. With none, a stream makes each batch
+    between two steps, on all of PyTorch's cores. Neither changes any result.
     """
 
     def __init__(
@@ -101,13 +103,16 @@ class Loader:
     @contextmanager
     def stream(self, start: int, stop: int) -> Iterator[Iterator[Batch]]:
         """The batches from `start` up to `stop`. Leaving the block ends the workers."""
-        pool = ThreadPoolExecutor(max(self._workers, 1), "halfstep-loader", self._start_worker)
+        threads = self._workers or torch.get_num_threads()
+        pool = ThreadPoolExecutor(threads, "halfstep-loader", self._start_worker)
         with single_threaded_opencv():
             try:
                 iterations = iter(range(start, stop))
-                made = (
-                    self._ahead(pool, iterations) if self._workers else map(self._make, iterations)
-                )
+                if self._workers:
+                    made = self._ahead(pool, iterations)
+                else:
+                    spread: _Map = pool.map if threads > 1 else map
+                    made = (self._make(iteration, spread) for iteration in iterations)
                 yield self._timed(made)
             finally:
                 pool.shutdown(cancel_futures=True)
@@ -149,7 +154,7 @@ class Loader:
                 warn(f"{problem} Training skips it.")
         return batch
 
-    def _make(self, iteration: int) -> Batch:
+    def _make(self, iteration: int, spread: _Map = map) -> Batch:
         dataset = self._dataset
         indices = indices_at(iteration, self._batch, len(dataset), self._seed, dataset.in_order)
         if self._gathers and isinstance(dataset, ClassificationSet):
@@ -163,10 +168,10 @@ class Loader:
         if isinstance(dataset, DetectionSet):
             size = size_at(iteration, self._iterations, size, self._augmentation, self._seed)
             images = self._allocate(size)
-            targets = self._fill_for_detector(dataset, slots, images.numpy())
+            targets = self._fill_for_detector(dataset, slots, images.numpy(), spread)
         else:
             images = self._allocate(size)
-            targets = self._fill_for_classifier(dataset, slots, images.numpy())
+            targets = self._fill_for_classifier(dataset, slots, images.numpy(), spread)
         return Batch(
             images.permute(0, 3, 1, 2),
             self._pinned(torch.from_numpy(targets)),
@@ -183,11 +188,11 @@ class Loader:
         return Batch(self._pinned(images), self._pinned(torch.from_numpy(targets)), sources)
 
     def _fill_for_detector(
-        self, dataset: DetectionSet, slots: list[_Slot], images: NDArray[np.float32]
+        self, dataset: DetectionSet, slots: list[_Slot], images: NDArray[np.float32], spread: _Map
     ) -> NDArray[np.float32]:
         size, letterbox = (images.shape[1], images.shape[2]), self._preprocessing.fit == "letterbox"
-        found = []
-        for slot, out in zip(slots, images, strict=True):
+
+        def fill(slot: _Slot, out: NDArray[np.float32]) -> NDArray[np.float32]:
             samples = ((image, dataset.samples[index]) for image, index in self._draws(slot))
             if windows := self._windows(slot):
                 rows = windows.draw(out, *next(samples))
@@ -195,19 +200,26 @@ class Loader:
                 augmenter = DetectorAugmenter(size, self._augmentation, letterbox, slot.random)
                 pixels, rows = augmenter.draw(samples)
                 standardize(pixels, out, self._preprocessing)
-            found.append(rows)
+            return rows
+
+        found = list(spread(fill, slots, images))
         targets = np.zeros((len(slots), max(1, *map(len, found)), 5), np.float32)
         for target, rows in zip(targets, found, strict=True):
             target[: len(rows)] = rows
         return targets
 
     def _fill_for_classifier(
-        self, dataset: ClassificationSet, slots: list[_Slot], images: NDArray[np.float32]
+        self,
+        dataset: ClassificationSet,
+        slots: list[_Slot],
+        images: NDArray[np.float32],
+        spread: _Map,
     ) -> NDArray[np.float32]:
         size, settings = self._shape[1:], self._augmentation
         plain = in_unit_range(self._preprocessing)
-        targets = np.zeros((len(slots), len(dataset.names)), np.float32)
-        for slot, out, target in zip(slots, images, targets, strict=True):
+
+        def fill(slot: _Slot, out: NDArray[np.float32]) -> NDArray[np.float32]:
+            target = np.zeros(len(dataset.names), np.float32)
             samples = ((image, int(dataset.labels[index])) for image, index in self._draws(slot))
             if windows := self._windows(slot):
                 image, label = next(samples)
@@ -216,7 +228,9 @@ class Loader:
             else:
                 ClassifierAugmenter(size, settings, plain, slot.random).draw(samples, out, target)
                 from_unit_range(out, self._preprocessing)
-        return smoothed(targets, settings.label_smoothing)
+            return target
+
+        return smoothed(np.stack(list(spread(fill, slots, images))), settings.label_smoothing)
 
     def _windows(self, slot: _Slot) -> WindowAugmenter | None:
         settings = self._augmentation.windowing
