@@ -33,7 +33,9 @@ def arrays():
 @pytest.fixture
 def lmdb_case(golden, tmp_path, monkeypatch):
     """A working folder with two small LMDBs, a net, a solver and Caffe's results."""
-    folder = shutil.copytree(golden / "lmdb_datum", tmp_path / "case", copy_function=shutil.copyfile)
+    folder = shutil.copytree(
+        golden / "lmdb_datum", tmp_path / "case", copy_function=shutil.copyfile
+    )
     for path in [folder, *folder.iterdir()]:
         path.chmod(0o755)
     monkeypatch.chdir(folder)

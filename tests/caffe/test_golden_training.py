@@ -54,7 +54,9 @@ def test_sgd_steps(golden, start, tmp_path, case):
         assert learner.learn(batch).loss == pytest.approx(loss, rel=1e-5)
         if step != 2:
             learner.network.save(tmp_path / "now.caffemodel")
-            assert_same_blobs(tmp_path / "now.caffemodel", golden / case / f"after{step}.caffemodel")
+            assert_same_blobs(
+                tmp_path / "now.caffemodel", golden / case / f"after{step}.caffemodel"
+            )
 
 
 def test_trained_statistics_serve_in_the_test_phase(golden, start, arrays):

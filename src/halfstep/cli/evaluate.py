@@ -51,6 +51,7 @@ _LISTED = 30
 @inference.nms
 @click.option("--coco", is_flag=True, help="Also COCO's AP and AR. Needs the coco extra.")
 @inference.top
+@inference.preprocessing
 @options.precision
 @options.device
 @options.threads
@@ -69,6 +70,9 @@ def command(
     nms: float | None,
     coco: bool,
     top: int,
+    mean: str | None,
+    scale: str | None,
+    channel_order: str | None,
     precision: str | None,
     device: str | None,
     threads: int | None,
@@ -83,6 +87,7 @@ def command(
 
     chosen = options.set_up(device, threads, seed)
     definition, stored = read_named(model, weights, names)
+    definition = inference.with_levels(definition, mean, scale, channel_order)
     own = own_scoring(definition)
     floor = own.search.threshold if min_score is None else min_score
     scoring = Scoring(

@@ -1,11 +1,15 @@
 """What the commands that run a model share: opening it, and saying where the time went."""
 
-from typing import TYPE_CHECKING
+import math
+import os
+from collections.abc import Callable
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from halfstep.cli.console import note
-from halfstep.errors import warn
+from halfstep.errors import HalfstepError, warn
 
 if TYPE_CHECKING:
     import torch
@@ -31,6 +35,58 @@ top = click.option(
     metavar="K",
     help="How many of a classifier's best classes count.",
 )
+
+
+def preprocessing(function: Callable[..., None]) -> Callable[..., None]:
+    """The options of `with_levels`. A Caffe deploy net does not say what it was trained on."""
+    mean = click.option(
+        "--mean",
+        metavar="N[,N,N]|FILE",
+        help="Subtract these 8-bit levels, in the network's channel order, or a .binaryproto.",
+    )
+    scale = click.option("--scale", metavar="FACTOR", help="Then multiply by this, such as 1/255.")
+    order = click.option(
+        "--channel-order",
+        type=click.Choice(["rgb", "bgr"], case_sensitive=False),
+        help="What the network expects.  [default for all three: the model's own]",
+    )
+    return mean(scale(order(function)))
+
+
+def with_levels(
+    definition: "Definition", mean: str | None, scale: str | None, order: Any
+) -> "Definition":
+    from halfstep.formats.caffe.data_layers import DEPLOY, read_mean
+
+    settings = definition.preprocessing
+    if settings == DEPLOY and not (mean or scale or order):
+        note(
+            "The net has no transform_param, so it gets BGR levels from 0 to 255. If it was "
+            "trained on others, give --mean, --scale or --channel-order."
+        )
+    if mean is not None and os.path.isfile(mean):
+        settings = replace(settings, mean=(), mean_image=read_mean(mean))
+    elif mean is not None:
+        levels = tuple(_number("--mean", word) for word in mean.split(","))
+        settings = replace(settings, mean=levels, mean_image=None)
+    if scale is not None:
+        settings = replace(settings, scale=_number("--scale", scale))
+        if not settings.scale:
+            raise HalfstepError("--scale is 0, which leaves nothing of an image. Correct it.")
+    return replace(definition, preprocessing=replace(settings, order=order or settings.order))
+
+
+def _number(option: str, word: str) -> float:
+    try:
+        top, _, bottom = word.partition("/")
+        if math.isfinite(value := float(top) / float(bottom or 1)):
+            return value
+    except (ValueError, ZeroDivisionError):
+        pass
+    wanted = (
+        "numbers such as 104,117,123, or an existing file" if option == "--mean" else "a number"
+    )
+    raise HalfstepError(f"{option} has {word!r}. Give {wanted}.")
 
 
 def engine_for(

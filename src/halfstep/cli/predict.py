@@ -42,6 +42,7 @@ _LISTED = 12
     help="Where the drawn images and videos go.",
 )
 @click.option("--no-draw", is_flag=True, help="Write no files.")
+@inference.preprocessing
 @options.precision
 @options.device
 @options.threads
@@ -57,6 +58,9 @@ def command(
     top: int,
     out: Path,
     no_draw: bool,
+    mean: str | None,
+    scale: str | None,
+    channel_order: str | None,
     precision: str | None,
     device: str | None,
     threads: int | None,
@@ -72,7 +76,9 @@ def command(
 
     chosen, inputs = options.set_up(device, threads, seed), inputs_of(sources)
     search = Search(threshold=threshold, overlap=nms)
-    engine = inference.engine_for(*read_named(model, weights, names), precision, chosen, threads)
+    definition, stored = read_named(model, weights, names)
+    definition = inference.with_levels(definition, mean, scale, channel_order)
+    engine = inference.engine_for(definition, stored, precision, chosen, threads)
     pipeline, gallery = Pipeline(engine), Gallery(out, [source.name for source in inputs])
     if not pipeline.definition.names and pipeline.heads:
         note("The model has no class names, so classes go by number. Give --names FILE.")

@@ -22,6 +22,7 @@ from halfstep.detection.nms import in_darknet_order, select, suppress
 from halfstep.engine.overlap import ahead, in_background
 from halfstep.errors import HalfstepError
 from halfstep.formats.model import Definition
+from halfstep.graph.classes import class_count, class_output
 from halfstep.graph.heads import heads_of
 from halfstep.graph.ssd import Ssd
 
@@ -108,9 +109,8 @@ class Pipeline:
         self.channels, self._size = shape[0], (shape[1], shape[2])
         self.heads = [head for _, head in heads_of(graph)]
         self._head_inputs = HeadInputs(graph)
-        self.classes = (
-            self.heads[-1].classes if self.heads else prod(graph.shapes()[graph.outputs[0]])
-        )
+        self.classes = class_count(graph)
+        self._scores = graph.outputs.index(class_output(graph))
         self._on_cpu = engine.device.type == "cpu"
         pixels = _BATCH_PIXELS["cpu" if self._on_cpu else "accelerator"]
         self.batch = batch or max(1, pixels // prod(self._size))
@@ -151,14 +151,14 @@ class Pipeline:
         """Each frame with a score for every class."""
         with closing(self._outputs(jobs)) as outputs:
             for frames, values in outputs:
-                yield from zip(frames, values[0].flatten(1).cpu().numpy(), strict=True)
+                yield from zip(frames, values[self._scores].flatten(1).cpu().numpy(), strict=True)
 
     def classify_pixels(self, images: NDArray[np.uint8]) -> NDArray[np.float32]:
         """As `classify`, for one batch that is in memory: threads would cost more than the work."""
         start = time.perf_counter()
         x = fit_batch(images, (self.channels, *self._size), self.definition.preprocessing)
         self.times.reading += time.perf_counter() - start
-        scores = self._run(x)[0].flatten(1).cpu().numpy()
+        scores = self._run(x)[self._scores].flatten(1).cpu().numpy()
         self.times.total += time.perf_counter() - start
         return scores
 

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+import torch
 from torch import Tensor
 
 from halfstep.errors import HalfstepError
@@ -45,6 +46,11 @@ class Weights:
     """By the keys of `Graph.tensors`, in their stored types. A partial file lacks some."""
     seen: int = 0
     """Images trained on."""
+    converted: Mapping[str, torch.dtype] = field(default_factory=dict)
+    """The stored types of the tensors that had to be worked out from what the file holds."""
+
+    def stored_types(self) -> dict[str, torch.dtype]:
+        return {key: self.converted.get(key, each.dtype) for key, each in self.tensors.items()}
 
 
 def layer_of(key: str) -> str:

@@ -19,7 +19,9 @@ from halfstep.graph.classes import class_count, with_classes
 from halfstep.graph.graph import Graph, Shape, ShapeError
 from halfstep.graph.ops import describe
 
-_MODELS = f"a Darknet .cfg, a Caffe .prototxt, a Halfstep .safetensors, or one of {', '.join(BUILTIN)}"
+_MODELS = (
+    f"a Darknet .cfg, a Caffe .prototxt, a Halfstep .safetensors, or one of {', '.join(BUILTIN)}"
+)
 _PROTOTXT = {".prototxt", ".pbtxt", ".proto", ".protxt"}
 _OTHER_FORMATS = {".pt", ".pth", ".onnx", ".data", ".names", ".yaml"}
 
@@ -34,7 +36,9 @@ def read(
 
     `sample` is the input's shape for a model that leaves it to its data.
     """
-    prototxt = read_prototxt(model) if _suffix(model) in _PROTOTXT and Path(model).is_file() else None
+    prototxt = (
+        read_prototxt(model) if _suffix(model) in _PROTOTXT and Path(model).is_file() else None
+    )
     caffemodels = _caffemodels(weights, prototxt)
     layers = {name: blobs for path in caffemodels for name, blobs in read_caffemodel(path).items()}
     saved = read_model(weights) if weights and _suffix(weights) == ".safetensors" else None
@@ -52,7 +56,7 @@ def read(
     elif caffemodels:
         weights = ", ".join(map(str, caffemodels))
         resizable = _sized_by_classes(definition.graph) if classes is not None else ()
-        stored = Weights(matched(layers, definition, weights, resizable))
+        stored = matched(layers, definition, weights, resizable)
     elif weights is not None:
         stored = read_weights(weights, definition, cfg.unloaded, any_classes=classes is not None)
 
@@ -139,7 +143,7 @@ def _fitting(stored: Weights, graph: Graph, path: StrPath) -> Weights:
             else "it supplies only part of the model"
         )
         warn(f"{path}: {reason}. Layers that start fresh: {_ranges(fresh, graph)}.")
-    return Weights(tensors, 0 if resized else stored.seen)
+    return replace(stored, tensors=tensors, seen=0 if resized else stored.seen)
 
 
 def _ranges(names: set[str], graph: Graph) -> str:

@@ -250,3 +250,17 @@ class AxisSoftmax(Elementwise):
 @dataclass(frozen=True)
 class Detach(Elementwise):
     """Passes its input on, and no gradient back."""
+
+
+def mixes_samples(op: Op) -> bool:
+    """Whether a sample's result may depend on the others in its batch, or on their number."""
+    match op:
+        case Reshape():
+            return op.axis == 0 and (op.count == 0 or op.sizes[:1] != (0,))
+        case CountedBatchNorm():
+            return op.statistics == "batch"
+        case Scale():
+            return op.axis == 0 and bool(op.size)
+        case Broadcast():
+            return op.axis != 0
+    return isinstance(op, Flatten | Join | Slice | AxisSoftmax) and op.axis == 0

@@ -6,10 +6,8 @@ from itertools import count
 from torch import nn
 
 # A node becomes an attribute of the network's module, where these are taken.
-_RESERVED = frozenset(
-    [*dir(nn.Module), "training", "definition", "graph", "seen", "fresh"]
-    + ["run", "activations", "weights", "save"]
-)
+_OF_NETWORK = "training definition graph seen fresh run activations weights save checked_inputs"
+_RESERVED = frozenset([*dir(nn.Module), *_OF_NETWORK.split()])
 
 
 def node_name(wanted: str, taken: Container[str]) -> str:

@@ -21,7 +21,9 @@ def measure(op: Measure, predicted: Tensor, targets: Tensor) -> Tensor:
     scores = predicted.movedim(op.axis, -1).reshape(-1, classes)
     _check_count(targets, len(scores))
     labels = targets.detach().reshape(-1, 1).long()
-    counted = torch.ones_like(labels, dtype=torch.bool) if op.ignore is None else labels != op.ignore
+    counted = (
+        torch.ones_like(labels, dtype=torch.bool) if op.ignore is None else labels != op.ignore
+    )
     labels = labels * counted
     # Elsewhere the check would make every step wait for the device.
     if labels.is_cpu and not 0 <= labels.min() <= labels.max() < classes:

@@ -112,10 +112,8 @@ def geometry_of(module: Product) -> Geometry | None:
         return None
     (kh, kw), (sh, sw), (dh, dw) = module.kernel_size, module.stride, module.dilation
     ph, pw = own_padding(module) or (0, 0)
-    return Geometry(
-        *(module.in_channels, module.out_channels),
-        *((kh, kw), (sh, sw), (ph, pw), (dh, dw), module.groups),
-    )
+    channels, filters = module.in_channels, module.out_channels
+    return Geometry(channels, filters, (kh, kw), (sh, sw), (ph, pw), (dh, dw), module.groups)
 
 
 def own_padding(module: _ConvNd) -> tuple[int, ...] | None:

@@ -26,5 +26,8 @@ class Plateau:
         smoothed = sum(self.recent) / len(self.recent)
         if self.lowest is None or smoothed < self.lowest:
             self.lowest, self.last_event = smoothed, update - 1
-        if self.cuts < len(schedule.steps) and update >= self.last_event + schedule.steps[self.cuts]:
+        if (
+            self.cuts < len(schedule.steps)
+            and update >= self.last_event + schedule.steps[self.cuts]
+        ):
             self.cuts, self.last_event = self.cuts + 1, update

@@ -42,7 +42,9 @@ class Flags:
         """`wanted` is the GPU that the solver asks for, which `-gpu` overrides."""
         count = torch.cuda.device_count()
         if self.gpu is not None:
-            numbers = list(map(str, range(max(count, 1)))) if self.gpu == "all" else listed(self.gpu)
+            numbers = (
+                list(map(str, range(max(count, 1)))) if self.gpu == "all" else listed(self.gpu)
+            )
             if len(numbers) != 1 or not numbers[0].isdecimal():
                 raise HalfstepError(f"-gpu is {self.gpu!r}. Give the number of one GPU.")
             wanted = int(numbers[0])
@@ -68,9 +70,10 @@ class WeightFiles:
         return {name: blobs for layers in self._files.values() for name, blobs in layers.items()}
 
     def network(self, net: Net) -> Network:
-        definition, tensors = net.definition, {}
+        definition = net.definition
+        tensors: dict[str, torch.Tensor] = {}
         for path, layers in self._files.items():
-            tensors |= matched(layers, definition, path)
+            tensors |= matched(layers, definition, path).tensors
         fresh = [layer.name for layer in definition.layout if layer.tensors[0] not in tensors]
         if fresh and self._files:
             warn(f"layers that are not in the weights start fresh: {', '.join(fresh)}.")

@@ -59,7 +59,9 @@ class Test:
             names = [*net.results.values(), *net.definition.recipe.losses]
             self._subject = Trial(net.definition, names, dataset, batch)
 
-    def run(self, weights: Weights, policy: Policy, verbose: bool = False) -> tuple[list[str], float]:
+    def run(
+        self, weights: Weights, policy: Policy, verbose: bool = False
+    ) -> tuple[list[str], float]:
         """The lines that give the mean of each output, and the mean loss."""
         definition = self.net.definition
         if isinstance(self._subject, DetectionSet):

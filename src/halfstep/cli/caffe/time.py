@@ -80,5 +80,8 @@ def _stand_in_loss(net: Net, network: Network, device: torch.device) -> Callable
     weights = weights or dict.fromkeys(graph.outputs, 1.0)
     names = [*weights, *(() if heads_of(graph) else net.results.values())]
     return lambda: torch.stack(
-        [w * value.sum() for w, value in zip(weights.values(), network(inputs, names), strict=False)]
+        [
+            w * value.sum()
+            for w, value in zip(weights.values(), network(inputs, names), strict=False)
+        ]
     ).sum()

@@ -32,6 +32,8 @@ from halfstep.training.loop import Step, training
 from halfstep.training.model_data import open_own, sample_shape
 from halfstep.training.snapshots import restore_snapshot, write_snapshot
 
+_WITHOUT_EFFECT = ("snapshot_diff", "debug_info", "test_and_snapshot_last_epochs")
+
 
 @dataclass(frozen=True, kw_only=True)
 class TrainFlags(Flags):
@@ -87,8 +89,11 @@ class _Training:
         self._saved_at = self._learner.iteration if flags.snapshot else None
         self._losses: deque[float] = deque(maxlen=spec.average_loss)
         self._shown = (self._learner.iteration, time.perf_counter())
-        if schema.word(spec, "snapshot_format") == "HDF5" or spec.snapshot_diff:
-            warn(f"{flags.solver}: snapshots are binary protobuf, not HDF5, and hold no gradients.")
+        for name in _WITHOUT_EFFECT:
+            if getattr(spec, name):
+                warn(f"{solver.place(name)}: {name} has no effect.")
+        if schema.word(spec, "snapshot_format") == "HDF5":
+            warn(f"{solver.place('snapshot_format')}: writing BINARYPROTO in place of HDF5.")
 
     def run(self) -> None:
         learner, spec = self._learner, self._spec
@@ -194,7 +199,9 @@ def _weight_paths(flags: TrainFlags, solver: Text) -> list[Path]:
     return list(map(Path, listed(flags.weights))) if flags.weights else named_weights(solver)
 
 
-def _data_for(definition: Definition, phase: str, given: DataSet | None, flags: TrainFlags) -> DataSet:
+def _data_for(
+    definition: Definition, phase: str, given: DataSet | None, flags: TrainFlags
+) -> DataSet:
     if given is None:
         recipe = definition.recipe
         feed = recipe.training_feed if phase == "TRAIN" else recipe.test_feed
@@ -209,7 +216,8 @@ def _data_for(definition: Definition, phase: str, given: DataSet | None, flags: 
 
 def _by_layer_name(weights: Weights, source: Definition, target: Definition) -> Weights:
     held = {layer.name: layer.tensors for layer in source.layout}
-    shapes, tensors = target.graph.tensors(), {}
+    shapes = target.graph.tensors()
+    tensors: dict[str, torch.Tensor] = {}
     for layer in (layer for layer in target.layout if layer.name in held):
         blobs = [weights.tensors[key] for key in held[layer.name]]
         if [blob.shape for blob in blobs] != [shapes[key] for key in layer.tensors]:
@@ -243,7 +251,9 @@ def _noted_signals(flags: TrainFlags) -> Iterator[list[str]]:
     if threading.current_thread() is not threading.main_thread():
         effects = {}  # Python delivers signals to the main thread only.
     before = {
-        number: signal.signal(number, lambda sent, _: requests.append(effects[signal.Signals(sent)]))
+        number: signal.signal(
+            number, lambda sent, _: requests.append(effects[signal.Signals(sent)])
+        )
         for number in effects
     }
     try:

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from math import prod
+from typing import Any
 
 import numpy as np
 import torch
@@ -44,6 +45,7 @@ def decode_blob(data: bytes, where: str) -> StoredBlob:
     # which NumPy takes whole where Python would fetch a hundred million floats one by one.
     blob.DiscardUnknownFields()
     packed = schema.new("PackedBlob").FromString(blob.SerializeToString())
+    dtype: np.dtype[Any]
     if raw := packed.double_data:
         dtype = np.dtype("<f8")
     elif raw := packed.data:

@@ -30,7 +30,8 @@ def read_caffemodel(path: StrPath) -> Layers:
         raise HalfstepError(f"{path}: {_diagnosis(data)}")
     del data
     found: Layers = {}
-    for layer in [*(old.layer if old.HasField("layer") else old for old in model.layers), *model.layer]:
+    older = (each.layer if each.HasField("layer") else each for each in model.layers)
+    for layer in [*older, *model.layer]:
         name = layer.name.decode(errors="replace")
         if layer.blobs:
             found[name] = [decode_blob(blob, f"{path}: layer {name}") for blob in layer.blobs]
@@ -88,40 +89,54 @@ def _fields(data: memoryview) -> Iterator[tuple[int, int, int]]:
 
 def matched(
     layers: Layers, definition: Definition, path: StrPath, resizable: Collection[str] = ()
-) -> dict[str, Tensor]:
+) -> Weights:
     """The tensors of the layers that the model has too. Those in `resizable` may have any size."""
-    if not definition.layout and layers and definition.graph.tensors():
+    shapes, layout = definition.graph.tensors(), definition.layout
+    if shapes and not layout:
         raise HalfstepError(
-            f"{path}: its weights go by the layers of a prototxt, and the model has none with "
-            "weights. Give the .prototxt that belongs to it as the model."
+            f"{path}: its weights go by the layers of a prototxt, and the model came from none. "
+            "Give the .prototxt that belongs to it as the model."
         )
-    shapes, tensors = definition.graph.tensors(), {}
-    for layer in definition.layout:
-        if (blobs := layers.get(layer.name)) is None:
-            continue
-        if len(blobs) != len(layer.tensors):
-            raise _mismatch(path, layer, f"{len(blobs)} blob(s)", str(len(layer.tensors)))
-        normalises = _normalises(layer)
-        if normalises and len(blobs) == 5 and blobs[4].tensor.numel() < blobs[2].tensor.numel():
-            blobs = [*blobs[2:], *blobs[:2]]  # NVCaffe 0.15 put the scale and the bias first.
-        values = []
-        for index, (key, blob) in enumerate(zip(layer.tensors, blobs, strict=True)):
-            if _fits(blob, shapes[key], loosely=normalises):
-                values.append(blob.tensor.reshape(shapes[key]))
-            elif key in resizable:
-                values.append(blob.tensor)
-            else:
-                found, needed = (describe(each) or "1" for each in (blob.tensor.shape, shapes[key]))
-                raise _mismatch(path, layer, f"{found} values in blob {index}", needed)
-        tensors |= dict(zip(layer.tensors, _averages(values) if normalises else values, strict=True))
-    if not tensors and definition.layout:
+    tensors: dict[str, Tensor] = {}
+    converted: dict[str, torch.dtype] = {}
+    for layer in (layer for layer in layout if layer.name in layers):
+        values = _shaped(layers[layer.name], layer, shapes, resizable, path)
+        if _normalises(layer):
+            converted |= {key: each.dtype for key, each in zip(layer.tensors, values, strict=True)}
+            values = _averages(values)
+        tensors |= dict(zip(layer.tensors, values, strict=True))
+    if layout and not tensors:
+        found, needed = list(layers)[:3] or ["none has blobs"], [each.name for each in layout[:3]]
         raise HalfstepError(
-            f"{path}: none of its layers ({', '.join(list(layers)[:3]) or 'none has blobs'}) has "
-            f"the name of one in the model ({', '.join(e.name for e in definition.layout[:3])}). "
-            "Give the weights that belong to this net."
+            f"{path}: none of its layers ({', '.join(found)}) has the name of one in the model "
+            f"({', '.join(needed)}). Give the weights that belong to this net."
         )
     check_finite(tensors, path)
-    return tensors
+    return Weights(tensors, converted=converted)
+
+
+def _shaped(
+    blobs: list[StoredBlob],
+    layer: StoredLayer,
+    shapes: Mapping[str, Shape],
+    resizable: Collection[str],
+    path: StrPath,
+) -> list[Tensor]:
+    if len(blobs) != len(layer.tensors):
+        raise _mismatch(path, layer, f"{len(blobs)} blob(s)", str(len(layer.tensors)))
+    sizes = [blob.tensor.numel() for blob in blobs]
+    if _normalises(layer) and len(blobs) == 5 and sizes[4] < sizes[2]:
+        blobs = [*blobs[2:], *blobs[:2]]  # NVCaffe 0.15 put the scale and the bias first.
+    values = []
+    for index, (key, blob) in enumerate(zip(layer.tensors, blobs, strict=True)):
+        if _fits(blob, shapes[key], loosely=_normalises(layer)):
+            values.append(blob.tensor.reshape(shapes[key]))
+        elif key in resizable:
+            values.append(blob.tensor)
+        else:
+            found, needed = (describe(each) or "1" for each in (blob.tensor.shape, shapes[key]))
+            raise _mismatch(path, layer, f"{found} values in blob {index}", needed)
+    return values
 
 
 def _fits(blob: StoredBlob, shape: Shape, loosely: bool) -> bool:
@@ -175,7 +190,8 @@ def write_caffemodel(
     model, kept = schema.new("Model"), []
     for layer in definition.layout:
         tensors = [weights.tensors[key].float() for key in layer.tensors]
-        blobs = [narrowed(each, dtype) for each in (_sums(tensors, dtype) if _normalises(layer) else tensors)]
+        tensors = _sums(tensors, dtype) if _normalises(layer) else tensors
+        blobs = [narrowed(each, dtype) for each in tensors]
         if any(blob.dtype != dtype for blob in blobs):
             kept.append(layer.name)
         model.layer.add(
@@ -185,12 +201,6 @@ def write_caffemodel(
         raise HalfstepError(f"{path}: a caffemodel holds under 2 GiB. Save it as .safetensors.")
     write_atomically(path, model.SerializeToString())
     if kept:
-        warn(f"{path}: some blobs are saved in FP32, being outside FP16's range: {', '.join(kept)}.")
-
-
-def stored_types(layers: Mapping[str, list[StoredBlob]]) -> dict[torch.dtype, int]:
-    """How many values the file holds in each type."""
-    counts: dict[torch.dtype, int] = {}
-    for blob in (blob.tensor for blobs in layers.values() for blob in blobs):
-        counts[blob.dtype] = counts.get(blob.dtype, 0) + blob.numel()
-    return counts
+        warn(
+            f"{path}: some blobs are saved in FP32, being outside FP16's range: {', '.join(kept)}."
+        )

@@ -20,10 +20,7 @@ def _pair(layer: Layer, block: str, name: str, default: int | None, least: int =
     """A setting that is given once, once for each axis, or as `name_h` and `name_w`."""
     settings = getattr(layer.spec, block)
     value = getattr(settings, name)
-    if isinstance(value, int):
-        values = [value] if settings.HasField(name) else []
-    else:
-        values = list(value)
+    values = [value] * settings.HasField(name) if isinstance(value, int) else list(value)
     sides = [f"{name.removesuffix('_size')}_{side}" for side in "hw"]
     if name != "dilation" and any(map(settings.HasField, sides)):
         if values:

@@ -208,7 +208,9 @@ class _Wiring:
 
     def _input(self, layer: Layer, blob: str, shape: Shape) -> Value:
         if min(shape, default=0) < 1:
-            layer.fail(f"the shape of {blob!r} is {describe(shape) or 'empty'}. Give sizes above 0.")
+            layer.fail(
+                f"the shape of {blob!r} is {describe(shape) or 'empty'}. Give sizes above 0."
+            )
         name = blob if blob not in self._taken else layer.claim(blob)
         self._taken.add(name)
         self.inputs[name] = shape

@@ -70,7 +70,7 @@ def check_supported(layers: list[Text], supported: Collection[str]) -> None:
         return
     lines = []
     for kind, found in missing.items():
-        close = get_close_matches(kind, supported, n=1, cutoff=0.8)
+        close = get_close_matches(kind, supported, n=1, cutoff=0.85)
         close = [each for each in supported if each.lower() == kind.lower()] or close
         names = ", ".join(layer.message.name for layer in found)
         hint = f" (did you mean {close[0]!r}?)" if close else ""

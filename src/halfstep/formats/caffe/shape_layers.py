@@ -1,5 +1,6 @@
 """The layers that only move values about."""
 
+from dataclasses import replace
 from math import prod
 
 from halfstep.formats.caffe import schema
@@ -84,13 +85,14 @@ def _reshape(layer: Layer) -> Value:
             "reshape_param",
         )
     sizes = tuple(settings.shape.dim)
-    if axis == 0 and count and sizes[:1] == whole[:1]:
-        sizes = (0, *sizes[1:])  # The same thing for this batch size, and right for any other.
     op = arrays.Reshape(sizes, axis, count, whole[0])
     try:
         shape = op.applied_to(whole)
     except ShapeError as error:
         layer.fail(error.problem, "reshape_param")
+    if axis == 0 and count and sizes and shape[0] == whole[0]:
+        # The same thing for the declared batch size, and right for any other.
+        op = replace(op, sizes=(0, *sizes[1:]))
     return layer.add(op, batch=shape[0] if shape else None, scalar=not shape)
 
 

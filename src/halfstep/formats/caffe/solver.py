@@ -51,7 +51,9 @@ def testing_net(solver: Text, index: int) -> NetUse:
         for field in ("test_net_param", "test_net")
         for number in range(len(getattr(spec, field)))
     ]
-    sources += [(field, None) for field in ("net", "net_param") if spec.HasField(field)] * (index + 1)
+    sources += [(field, None) for field in ("net", "net_param") if spec.HasField(field)] * (
+        index + 1
+    )
     if index >= len(sources) or len(spec.test_state) not in (0, len(spec.test_iter)):
         solver.fail("give each test_iter one test net, and one test_state or none.", "test_iter")
     text = _net(solver, *sources[index])
@@ -149,7 +151,8 @@ def _rule(solver: Text) -> Solver:
     spec = solver.message
     field = "solver_type" if spec.HasField("solver_type") else "type"
     written = schema.word(spec, field) if field == "solver_type" else spec.type
-    if (method := written.lower()) not in get_args(Method):
+    method: Any = written.lower()
+    if method not in get_args(Method):
         known = "SGD, Nesterov, AdaGrad, RMSProp, AdaDelta or Adam"
         solver.fail(f"{field} is {written!r}. Use {known}.", field)
     if spec.momentum and method in ("adagrad", "rmsprop"):

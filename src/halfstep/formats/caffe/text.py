@@ -62,6 +62,8 @@ def read_message(path: StrPath, kind: str) -> Text:
 def read_net_or_solver(path: StrPath) -> Text:
     source = read_text(path)
     written = {address[0] for address in _lines(source, Path(path))}
+    if written == {"item"}:
+        raise HalfstepError(f"{path}: it is a label map. Give the prototxt of a net or a solver.")
     net, solver = (
         len(written.intersection(schema.new(kind).DESCRIPTOR.fields_by_name))
         for kind in ("Net", "Solver")

@@ -55,7 +55,9 @@ def _batch_norm(layer: Layer) -> Value:
         Slot("norm.count", Filler(), tunable=False),
     ]
     if affine:
-        blobs.append(Slot("norm.weight", layer.filler(settings, "scale_filler", 1.0), tunable=False))
+        blobs.append(
+            Slot("norm.weight", layer.filler(settings, "scale_filler", 1.0), tunable=False)
+        )
         blobs.append(Slot("norm.bias", layer.filler(settings, "bias_filler"), tunable=False))
     eps = max(settings.eps, _SMALLEST_NVCAFFE_EPS) if affine else settings.eps
     op = arrays.CountedBatchNorm(eps, settings.moving_average_fraction, affine, statistics)
@@ -117,7 +119,9 @@ def _activation(layer: Layer) -> Value:
             elu = arrays.Elu(spec.elu_param.alpha, getattr(spec.elu_param, "lambda"))
             op = ops.Activation("elu") if elu == arrays.Elu() else elu
         case "Power":
-            op = arrays.Power(spec.power_param.power, spec.power_param.scale, spec.power_param.shift)
+            op = arrays.Power(
+                spec.power_param.power, spec.power_param.scale, spec.power_param.shift
+            )
         case _:
             op = ops.Activation("tanh" if spec.type == "TanH" else "logistic")
     return layer.add(op)

@@ -1,0 +1,78 @@
+"""Every public net loads, and each that has a loss takes a step as it is written."""
+
+import re
+from dataclasses import replace
+
+import pytest
+import torch
+
+import halfstep
+from halfstep.data.loader import Batch
+from halfstep.formats.reading import read
+from halfstep.graph.classes import class_count
+from halfstep.graph.heads import heads_of
+from halfstep.recipe import Schedule, Solver
+from halfstep.training.learner import Learner
+from tests.conftest import SHARED
+
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::halfstep.HalfstepWarning")]
+
+ROOT = SHARED / "data" / "caffe"
+# This one names a net that its authors generate.
+WITHOUT_NET = ROOT / "mobilenet-ssd" / "solver_train.prototxt"
+FILES = sorted(set(ROOT.rglob("*.prototxt")) - set(ROOT.rglob("labelmap*")) - {WITHOUT_NET})
+
+
+def short(path):
+    return str(path.relative_to(ROOT))
+
+
+@pytest.mark.parametrize("path", FILES, ids=short)
+def test_it_loads(path):
+    definition, _ = read(path)
+    assert class_count(definition.graph) >= 1
+    if "fp16" in path.name:
+        assert "fp16" in definition.policy.base
+
+
+def trains(path):
+    """Solvers, and the nets with a loss that no solver beside them names."""
+    solvers = {
+        each: each.read_text()
+        for each in FILES
+        if each.parent == path.parent and "solver" in each.name
+    }
+    named = any(
+        re.search(rf'net: *"(.*/)?{re.escape(path.name)}"', text) for text in solvers.values()
+    )
+    return path in solvers or (not named and re.search("Loss|_LOSS", path.read_text()))
+
+
+@pytest.mark.parametrize("path", list(filter(trains, FILES)), ids=short)
+def test_it_takes_a_step(path):
+    net = halfstep.load(path)
+    # One pass of two images. Some schedules start at a rate of 0.
+    written = net.definition.recipe
+    recipe = replace(written, batch=2, subdivisions=1, solver=written.solver or Solver())
+    recipe = replace(recipe, schedule=Schedule(rate=1e-3))
+    shape = next(iter(net.graph.inputs.values()))
+    images = torch.randn(2, *shape) * 50 * net.definition.preprocessing.scale
+    if heads_of(net.graph):
+        targets = torch.tensor([0.5, 0.5, 0.3, 0.4, 0]).expand(2, 1, 5)
+    else:
+        targets = torch.eye(2, class_count(net.graph))
+    learner = Learner(net, recipe, None, torch.device("cpu"))
+    trained = [each for each in net.parameters() if each.requires_grad]
+    before = [each.detach().clone() for each in trained[-4:]]
+
+    lesson = learner.learn(Batch(images, targets, ()))
+
+    assert lesson.result.applied
+    assert 0 < lesson.loss < float("inf")
+    assert all(each.isfinite().all() for each in trained)
+    assert not all(map(torch.equal, trained[-4:], before))
+    plan = learner.stepper.plan
+    if "fp16" in path.name:
+        assert plan.summary().count("fp16") >= 2
+    exact = ("PriorBox", "JoinPriors", "MultiBoxLoss", "Ssd", "CrossEntropy")
+    assert {str(layer.resolved) for layer in plan.layers if layer.kind in exact} == {"fp32"}
