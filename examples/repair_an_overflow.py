@@ -1,4 +1,4 @@
-"""One layer's outputs are too large for FP16. torch.amp gives NaN; Halfstep names it and goes on."""
+"""One layer is too large for FP16. torch.amp gives NaN; Halfstep names the layer and goes on."""
 
 from collections import OrderedDict
 

@@ -109,3 +109,9 @@ def test_it_leaves_the_same_kernels_in_place(trace, int16_kernels):
     with trace:
         network(x)
     assert [name for name, _ in trace.calls] == before
+
+
+def test_emulation_inside_attention_is_reported():
+    model, x = nn.MultiheadAttention(8, 2, batch_first=True), torch.randn(2, 5, 8)
+    install(model, "bf16")
+    assert audit(model, x, x, x, strict=True)[""].emulated

@@ -116,3 +116,15 @@ def test_tf32_flags_are_set_and_restored(allowed):
     with tf32(allowed):
         assert set(flags()) == {"tf32" if allowed else "ieee"}
     assert (flags(), torch.backends.cudnn.allow_tf32) == (before, legacy)
+
+
+def test_functional_pooling_reaches_the_native_kernel(trace, int16_kernels):
+    class Pooled(nn.Sequential):
+        def forward(self, x):
+            return nn.functional.max_pool2d(self[0](x), 2)
+
+    model = Pooled(nn.Conv2d(8, 16, 3))
+    install(model, "int16")
+    with trace:
+        model(torch.randn(2, 8, 6, 6))
+    assert [name for name, _ in trace.calls if "pool" in name] == ["halfstep.max_pool"]

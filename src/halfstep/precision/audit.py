@@ -70,7 +70,7 @@ class Audit:
         return asdict(self, dict_factory=_with_lists)
 
     def __str__(self) -> str:
-        rows = [
+        rows: list[tuple[str, ...]] = [
             ("layer", "kind", "asked", "forward", "room", "backward", "room", "flushed", "note")
         ]
         for layer in self.layers:

@@ -93,7 +93,9 @@ def widened(forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
     return forward(*each_tensor(WIDE, args), **{k: each_tensor(WIDE, v) for k, v in kwargs.items()})
 
 
-def linear(module: nn.Linear, numerics: Numerics, geometry: Geometry, input: Tensor) -> Tensor:
+def linear(
+    module: nn.Linear, numerics: Numerics, geometry: Geometry | None, input: Tensor
+) -> Tensor:
     with torch._C.DisableTorchFunction():
         return products.linear(input, module.weight, module.bias, numerics, geometry)
 

@@ -62,6 +62,10 @@ class Functional(TorchFunctionMode):
             # The code around this layer has a mode too, and must not treat the operation again.
             with torch._C.DisableTorchFunction():
                 return _product(func, args, kwargs, self.numerics)
+        if not torch.compiler.is_compiling() and func in fusion.FUNCTIONS:
+            with torch._C.DisableTorchFunction():
+                if (fused := fusion.FUNCTIONS[func](*args, **kwargs)) is not None:
+                    return fused
         if name in _IN_FP32 or name.startswith(_FAMILIES_IN_FP32) or name.endswith("_loss"):
             return _call(func, WIDE, args, kwargs)
         if name == "view" and _needs_copy_to_view(*args):

@@ -78,7 +78,8 @@ class Watcher(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
         # A new tensor holds whatever was in memory, and a collective may still be writing.
-        if not (func.is_view or "empty" in func.__name__ or "c10d" in func.namespace):
+        view = func.is_view or func is torch.ops.aten._unsafe_view.default
+        if not (view or "empty" in func.__name__ or "c10d" in func.namespace):
             self.see(func, (args, kwargs), result, *self._position())
         return result
 

@@ -158,9 +158,13 @@ def _promotion(name: str, origin: Origin | None, reference: Findings) -> Repair:
     else:
         cause += ", which overflowed 16 bits"
     return Repair(
-        "forward overflow" if direction == "forward" else "gradient overflow",
-        *("promoted", name, direction, magnitude, origin and origin.closure),
-        f"{cause}. It runs in FP32 from now on, and the batch was redone.",
+        diagnosis="forward overflow" if direction == "forward" else "gradient overflow",
+        action="promoted",
+        layer=name,
+        direction=direction,
+        magnitude=magnitude,
+        closure=None if origin is None else origin.closure,
+        message=f"{cause}. It runs in FP32 from now on, and the batch was redone.",
     )
 
 
@@ -169,16 +173,26 @@ def _lowering(found: Findings, before: float) -> Repair:
     magnitude = peak / scale
     cause = "a gradient" if layer is None else f"a gradient of {magnitude:.3g} in {mention(layer)}"
     return Repair(
-        *("gradient overflow", "lowered the scale", layer, "backward", magnitude, None),
-        f"{cause} overflowed at a loss scale of {before:g}. The batch was redone at {scale:g}.",
+        diagnosis="gradient overflow",
+        action="lowered the scale",
+        layer=layer,
+        direction="backward",
+        magnitude=magnitude,
+        closure=None,
+        message=f"{cause} overflowed at loss scale {before:g}. The batch was redone at {scale:g}.",
     )
 
 
 def _bad_data(origin: Origin, rank: int | None) -> Repair:
     whose = f"closure {origin.closure}" + ("" if rank is None else f" of rank {rank}")
     return Repair(
-        *("bad data", "skipped", origin.layer, "forward", None, origin.closure),
-        f"{whose} has {origin.where}, first seen by {_place(origin)}. The batch was skipped.",
+        diagnosis="bad data",
+        action="skipped",
+        layer=origin.layer,
+        direction="forward",
+        magnitude=None,
+        closure=origin.closure,
+        message=f"{whose} has {origin.where}, seen by {_place(origin)}. The batch was skipped.",
     )
 
 

@@ -267,6 +267,8 @@ class Runtime:
 
     def _product(self, layer: LayerPlan, module: Any) -> Forward:
         numerics, geometry = self._numerics(layer, int16=True), layers.geometry_of(module)
+        if numerics is None:
+            return _original(module)
         if isinstance(module, nn.Linear):
             forward = partial(forwards.linear, module, numerics, geometry)
         else:

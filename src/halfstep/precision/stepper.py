@@ -191,7 +191,8 @@ class Stepper:
 
     def _evaluate(self, batch: Batch) -> StepResult:
         """Leaves finite gradients, or leaves no trace of the batch."""
-        plan, scaled, repairs = self.plan, self.plan.scales_loss, []
+        plan, scaled = self.plan, self.plan.scales_loss
+        repairs: list[Repair] = []
         scale = self._scale.value if scaled else 1.0
         self._rollback.mark()
         try:
