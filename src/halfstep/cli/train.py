@@ -176,6 +176,11 @@ def _conclude(run: "Run", evaluation: "Evaluation") -> None:
         f"{whole.images_per_second:,.1f} images/s; repairs: {whole.repairs}, "
         f"skipped batches: {whole.skipped}"
     )
+    if whole.waited > whole.seconds / 2:
+        show(
+            "Loading data, not the network, limits this run. Leave it more cores (a lower "
+            "--threads), or store the images smaller or on a faster disk."
+        )
     darknet = [path.name for path in run.folder.darknet_files if path.exists()]
     show(
         f"wrote {run.folder.model}" + (f", and for Darknet {', '.join(darknet)}" if darknet else "")
