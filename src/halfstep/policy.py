@@ -78,7 +78,7 @@ class Rule:
         for key in ("match", "kind"):
             if not isinstance(value := getattr(self, key), str | None):
                 raise _Refusal(key, f'{key} = {value!r} is not text. Write {key} = "{value}".')
-        if self.match is None and self.kind is None:
+        if self.kind == "" or (self.match is None and self.kind is None):
             raise _Refusal(None, 'a rule names no layers. Add match = "NAME" or kind = "CLASS".')
         settings = [field.name for field in fields(Settings)]
         if all(getattr(self, key) is None for key in settings):
@@ -200,7 +200,9 @@ def as_policy(spec: StrPath | Policy, **overrides: Any) -> Policy:
 def read_policy(path: StrPath) -> Policy:
     text = read_text(path)
     try:
-        return Policy.from_json(tomllib.loads(text))
+        if not (table := tomllib.loads(text)):
+            raise _Refusal(None, 'the policy file is empty. Write at least base = "auto".')
+        return Policy.from_json(table)
     except tomllib.TOMLDecodeError as error:
         found = re.search(r" \(at (?:line (\d+), column \d+|end of document)\)", str(error))
         line = int(found[1]) if found and found[1] else text.rstrip().count("\n") + 1

@@ -80,6 +80,8 @@ def test_a_damaged_file_is_read_or_refused_with_its_name(tmp_path_factory, data)
         ('"conv4_*"', "4", r':6: .*Write match = "4"'),
         ('match = "conv4_*"', "", r":5: a rule names no layers"),
         ('forward_type = "fp32"', "", r":5: .*sets nothing"),
+        ('"BatchNorm"', '""', r":9: a rule names no layers"),
+        (FIXTURE.read_text(), "# nothing", r": the policy file is empty"),
         ('"bf16"', '"int16"', r":11: backward_type 'int16'"),
         ("backward_math", "math", r":12: the key 'math' means nothing"),
         ("[[layer]]", "[[layers]]", r":5: the key 'layers'"),
