@@ -1,7 +1,8 @@
-"""What Halfstep raises and warns about."""
+"""What Halfstep raises and warns about, and the pieces that its messages are made of."""
 
 import os
 import warnings
+from collections.abc import Sequence
 
 
 class HalfstepError(Exception):
@@ -19,3 +20,17 @@ def place(path: str | os.PathLike[str], line: int | None = None) -> str:
 
 def warn(message: str) -> None:
     warnings.warn(message, HalfstepWarning, stacklevel=3)
+
+
+def shortened(text: str, limit: int = 80) -> str:
+    return text if len(text) <= limit else text[: limit - 3] + "..."
+
+
+def some_of(items: Sequence[str], limit: int = 5) -> str:
+    """The first few items, for a message."""
+    rest = f" and {len(items) - limit} more" if len(items) > limit else ""
+    return ", ".join(items[:limit]) + rest
+
+
+def counted(count: int, one: str, many: str = "") -> str:
+    return f"{count} {one if count == 1 else many or one + 's'}"

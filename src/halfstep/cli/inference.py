@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from halfstep.cli.console import note
-from halfstep.errors import HalfstepError, warn
+from halfstep.errors import HalfstepError, counted, warn
 
 if TYPE_CHECKING:
     import torch
@@ -112,7 +112,7 @@ def report_times(times: "Times") -> None:
         stages["decoding and NMS"] = times.decoding + times.nms
     each = ", ".join(f"{name} {1e3 * spent / times.images:.2f}" for name, spent in stages.items())
     note(
-        f"{times.images} image{'s' * (times.images != 1)} in {times.total:.2f} s. "
+        f"{counted(times.images, 'image')} in {times.total:.2f} s. "
         f"Milliseconds an image, overlapped: {each}.",
         style="dim",
     )

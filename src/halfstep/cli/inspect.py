@@ -192,7 +192,7 @@ def _show_layers(net: "Network", layers: list[Row], plan: "Plan") -> None:
 
 
 def _show_totals(report: Row, plan: "Plan") -> None:
-    from halfstep.data.text import some_of
+    from halfstep.errors import some_of
     from halfstep.graph.ops import describe
 
     stored = ", ".join(f"{count} tensors in {name}" for name, count in report["stored"].items())

@@ -8,8 +8,7 @@ import numpy as np
 from halfstep.data.images import entries_of, images_in
 from halfstep.data.names import as_name, in_sorted_order, names_file_in, read_names
 from halfstep.data.samples import TRAINING, VALIDATION, ClassificationSet, Splits
-from halfstep.data.text import counted, some_of
-from halfstep.errors import HalfstepError, warn
+from halfstep.errors import HalfstepError, counted, some_of, warn
 
 _SPLITS = {name: name for name in (*TRAINING, *VALIDATION, "test")} | {"testing": "test"}
 

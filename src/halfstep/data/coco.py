@@ -14,8 +14,8 @@ from halfstep.data.locate import Locator, as_path, missing_images, surroundings
 from halfstep.data.names import as_name
 from halfstep.data.samples import VALIDATION, DetectionSet, Size, Splits
 from halfstep.data.survey import Label, Survey, box_from_corners
-from halfstep.data.text import number_in, shortened
-from halfstep.errors import HalfstepError, place, warn
+from halfstep.data.text import number_in
+from halfstep.errors import HalfstepError, place, shortened, warn
 from halfstep.files import read_text
 
 _SPLIT = re.compile(r"(?<![a-z])(?:trainval|train|validation|valid|val|test)(?![a-z])")

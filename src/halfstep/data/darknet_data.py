@@ -12,8 +12,8 @@ from halfstep.data.labels import read_labelled
 from halfstep.data.locate import Locator, as_path, read_image_list, surroundings
 from halfstep.data.names import numbered, read_names
 from halfstep.data.samples import Annotated, ClassificationSet, DetectionSet, Splits
-from halfstep.data.text import lines_of, shortened, some_of, unquoted, whole_number_in
-from halfstep.errors import HalfstepError, place, warn
+from halfstep.data.text import lines_of, unquoted, whole_number_in
+from halfstep.errors import HalfstepError, place, shortened, some_of, warn
 from halfstep.files import StrPath
 
 _LISTS = ("train", "valid", "val", "test")

@@ -11,8 +11,8 @@ from halfstep.data.images import is_image
 from halfstep.data.locate import Locator, as_path, missing_images, surroundings
 from halfstep.data.names import classes_of, read_names
 from halfstep.data.samples import TRAINING, VALIDATION, ClassificationSet, Splits
-from halfstep.data.text import lines_of, shortened, unquoted, whole_number_in
-from halfstep.errors import HalfstepError, place
+from halfstep.data.text import lines_of, unquoted, whole_number_in
+from halfstep.errors import HalfstepError, place, shortened
 
 _LINE = re.compile(r"(.*?\S)[\s,;]+([^\s,;]+)[,;]*")
 _SPLITS = (*TRAINING, *VALIDATION, "test")

@@ -7,8 +7,8 @@ from pathlib import Path
 from halfstep.data.locate import Locator
 from halfstep.data.samples import Annotated
 from halfstep.data.survey import Label, Survey
-from halfstep.data.text import lines_of, number_in, shortened, some_of, whole_number_in
-from halfstep.errors import HalfstepError, place
+from halfstep.data.text import lines_of, number_in, whole_number_in
+from halfstep.errors import HalfstepError, place, shortened, some_of
 
 _FIELDS = ("x", "y", "the width", "the height")
 _LARGEST_FRACTION = 2.0

@@ -6,8 +6,8 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from halfstep.data.images import SUFFIXES, is_image
-from halfstep.data.text import counted, lines_of, shortened, some_of, unquoted
-from halfstep.errors import HalfstepError, place
+from halfstep.data.text import lines_of, unquoted
+from halfstep.errors import HalfstepError, counted, place, shortened, some_of
 
 
 def as_path(written: str) -> Path:

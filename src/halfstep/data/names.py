@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 
 from halfstep.data.images import entries_of
 from halfstep.data.samples import ClassificationSet, DataSet
-from halfstep.data.text import counted, lines_of, some_of
-from halfstep.errors import HalfstepError, warn
+from halfstep.data.text import lines_of
+from halfstep.errors import HalfstepError, counted, some_of, warn
 from halfstep.files import StrPath
 from halfstep.formats.caffe.label_map import read_label_map
 

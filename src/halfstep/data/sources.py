@@ -17,10 +17,9 @@ from halfstep.data.lmdb_sets import lmdb_splits
 from halfstep.data.mnist import fetch_mnist
 from halfstep.data.names import renumbered
 from halfstep.data.samples import TRAINING, VALIDATION, DataSet, DetectionSet, Splits
-from halfstep.data.text import counted, some_of
 from halfstep.data.voc import is_voc, voc_splits
 from halfstep.data.yolo_yaml import yaml_splits
-from halfstep.errors import HalfstepError, warn
+from halfstep.errors import HalfstepError, counted, some_of, warn
 from halfstep.files import StrPath
 from halfstep.formats.caffe.database import is_database
 

@@ -8,8 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from halfstep.data.samples import Annotated, Packed, Size
-from halfstep.data.text import counted, some_of
-from halfstep.errors import warn
+from halfstep.errors import counted, some_of, warn
 from halfstep.files import StrPath
 
 _ROUNDING = 0.005

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 
-from halfstep.errors import HalfstepError
+from halfstep.errors import HalfstepError, shortened
 from halfstep.files import StrPath, read_text
 
 # A # inside a word, before a digit or on its own is data: "C#", "photo #2.jpg", the character #.
@@ -46,17 +46,3 @@ def whole_number_in(word: str, where: str, what: str) -> int:
     if not value.is_integer():
         raise HalfstepError(f"{where}: {what} is {word}. Write a whole number there.")
     return int(value)
-
-
-def shortened(text: str, limit: int = 80) -> str:
-    return text if len(text) <= limit else text[: limit - 3] + "..."
-
-
-def some_of(items: list[str] | tuple[str, ...], limit: int = 5) -> str:
-    """The first few items, for a message."""
-    rest = f" and {len(items) - limit} more" if len(items) > limit else ""
-    return ", ".join(items[:limit]) + rest
-
-
-def counted(count: int, one: str, many: str = "") -> str:
-    return f"{count} {one if count == 1 else many or one + 's'}"

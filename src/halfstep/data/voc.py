@@ -11,8 +11,8 @@ from halfstep.data.locate import Locator, as_path, missing_images
 from halfstep.data.names import as_name, in_sorted_order, names_file_in, read_names
 from halfstep.data.samples import VALIDATION, Annotated, DetectionSet, Size, Splits
 from halfstep.data.survey import Label, Survey, box_from_corners
-from halfstep.data.text import counted, lines_of, number_in, shortened, some_of, unquoted
-from halfstep.errors import HalfstepError, place, warn
+from halfstep.data.text import lines_of, number_in, unquoted
+from halfstep.errors import HalfstepError, counted, place, shortened, some_of, warn
 from halfstep.files import read_text
 
 _CORNERS = ("xmin", "ymin", "xmax", "ymax")

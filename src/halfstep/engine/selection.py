@@ -6,12 +6,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from halfstep.data.text import some_of
 from halfstep.engine.backend import Backend, Builder
 from halfstep.engine.check import beyond_range, first_mismatch
 from halfstep.engine.plain import PlainBackend
 from halfstep.engine.probes import Survey
-from halfstep.errors import warn
+from halfstep.errors import some_of, warn
 from halfstep.policy import FP32
 from halfstep.precision.capabilities import Capabilities
 from halfstep.precision.layers import role_of
