@@ -92,7 +92,30 @@ def test_a_file_that_only_darknet_can_read_is_read_its_way_throughout():
     text = cfg("[conv] filters=4px activation=leaky#note")
     assert last_op(text) == ops.Conv(4, activation=ops.Activation("relu"))
     assert "filters=4px is read as 4" in remarks(text)
-    assert "So does Halfstep" in remarks(text)
+    assert "So does Halfstep, as line 6 needs" in remarks(text)
+    assert "Halfstep uses leaky" not in remarks(text)
+
+
+def test_a_garbled_training_value_does_not_change_the_network():
+    text = cfg("[conv] activation=leaky#note learning_rate=1x", "max_batches=1e5")
+    assert last_op(text).activation == LEAKY
+
+
+def test_an_error_names_the_duplicate_key_behind_it():
+    text = detector().replace("filters=14", "filters=255\nfilters=14", 1)
+    with pytest.raises(HalfstepError, match=r"(?s)needs 2 anchors.*cfg:30: duplicate key: filters"):
+        parse_cfg(text, "net.cfg")
+
+
+def test_unused_keys_do_not_crowd_out_a_duplicate():
+    text = cfg("[conv] filters=2 filters=3", " ".join(f"key{n}=1" for n in range(40)))
+    assert "duplicate key: filters" in remarks(text)
+
+
+def test_heads_must_agree_on_the_classes():
+    text = detector().replace("filters=14", "filters=16", 1).replace("classes=2", "classes=3", 1)
+    with pytest.raises(HalfstepError, match="has 2 classes, and the one on line 32 has 3"):
+        parse_cfg(text, "net.cfg")
 
 
 @pytest.mark.parametrize(

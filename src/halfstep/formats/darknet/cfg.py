@@ -4,6 +4,7 @@ import difflib
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 
 from halfstep.errors import HalfstepError, place, warn
 from halfstep.files import StrPath, read_text
@@ -13,7 +14,7 @@ from halfstep.formats.darknet.sections import Notes, Section, parse_sections, su
 from halfstep.formats.darknet.training import read_recipe
 from halfstep.formats.model import Definition
 from halfstep.graph.graph import Graph, Node, Shape, ShapeError
-from halfstep.graph.heads import Head
+from halfstep.graph.heads import Head, heads_of
 from halfstep.graph.ops import Cost
 from halfstep.recipe import Preprocessing
 
@@ -61,8 +62,6 @@ class Cfg:
 def read_cfg(path: StrPath) -> Cfg:
     """Reads a file, with one warning for all that was ignored or assumed."""
     cfg, remarks = parse_cfg(read_text(path), place(path))
-    if len(remarks) > _MAX_REMARKS:
-        remarks[_MAX_REMARKS:] = [f"{path}: and {len(remarks) - _MAX_REMARKS} more remarks."]
     if remarks:
         warn("\n".join(remarks))
     return cfg
@@ -71,22 +70,28 @@ def read_cfg(path: StrPath) -> Cfg:
 def parse_cfg(text: str, path: str) -> tuple[Cfg, list[str]]:
     """The model that `text` describes, and the remarks on it."""
     notes = Notes()
-    cfg = _parse(text, path, notes, literal=False)
-    if notes.garbled:
-        # Part of this file has no reading but Darknet's. Mixing that with ours would give a
-        # network that neither its author nor Darknet ever had, so all of it gets Darknet's.
-        notes = Notes()
-        cfg = _parse(text, path, notes, literal=True)
+    try:
+        cfg = _parse(text, path, notes)
+    except HalfstepError as error:
+        # The cause may be among the remarks: a duplicate filters, say, shows as a wrong width.
+        raise HalfstepError("\n".join([str(error), *_listing(notes, path)])) from None
+    return cfg, _listing(notes, path)
+
+
+def _listing(notes: Notes, path: str) -> list[str]:
     lines = defaultdict(list)
-    for line, remark in sorted(set(notes.remarks)):
+    for line, remark in sorted(set(notes.remarks)) + notes.unused:
         lines[remark].append(line)
-    return cfg, [
+    listing = [
         f"{place(path, first)}{f' (and {len(rest)} more)' if rest else ''}: {remark}"
         for remark, (first, *rest) in lines.items()
     ]
+    if len(listing) > _MAX_REMARKS:
+        listing[_MAX_REMARKS:] = [f"{path}: and {len(listing) - _MAX_REMARKS} more remarks."]
+    return listing
 
 
-def _parse(text: str, path: str, notes: Notes, literal: bool) -> Cfg:
+def _parse(text: str, path: str, notes: Notes) -> Cfg:
     sections = parse_sections(text, path, notes)
     for section in sections:
         section.name = _ALIASES.get(section.name, section.name)
@@ -99,8 +104,15 @@ def _parse(text: str, path: str, notes: Notes, literal: bool) -> Cfg:
         raise net.error("no layer follows [net]. Check that the file is complete.")
     _refuse_unsupported(sections, path)
 
-    graph = _graph(net, body, literal)
+    earlier = len(notes.remarks)
+    graph = _graph(net, body, garbled=None)
+    if notes.garbled:
+        # Part of the network has no reading but Darknet's. Mixing that with ours would give one
+        # that neither its author nor Darknet ever had. The recipe is read later, and has no say.
+        del notes.remarks[earlier:]
+        graph = _graph(net, body, notes.garbled)
     head_sections = [section for section in body if section.name in heads.READERS]
+    _check_classes(graph, body)
     letterbox = net.flag("letter_box")
     definition = Definition(
         graph,
@@ -147,9 +159,9 @@ def _input_shape(net: Section) -> Shape:
     return tuple(net.integer(key, 0, least=1) for key in sides)
 
 
-def _graph(net: Section, body: Sequence[Section], literal: bool) -> Graph:
+def _graph(net: Section, body: Sequence[Section], garbled: int | None) -> Graph:
     inputs = {INPUT: _input_shape(net)}
-    built = Layers(dict(inputs), literal)
+    built = Layers(dict(inputs), garbled)
     for section in body:
         node = _node(section, built)
         try:
@@ -172,6 +184,17 @@ def _node(section: Section, built: Layers) -> Node:
         return layers.READERS[section.name](section, built)
     way_out = suggestion(section.name, [*layers.READERS, *heads.READERS])
     raise section.error(f"unknown layer [{section.name}]. {way_out}")
+
+
+def _check_classes(graph: Graph, body: Sequence[Section]) -> None:
+    counts = [(body[int(node.name)], head.classes) for node, head in heads_of(graph)]
+    for (first, expected), (section, classes) in pairwise(counts):
+        if classes != expected:
+            raise section.error(
+                f"this head has {classes} classes, and the one on line {first.line} has "
+                f"{expected}. Set classes, and the filters before it, alike for every head.",
+                "classes",
+            )
 
 
 def _where_width_is_set(section: Section) -> str:
@@ -199,4 +222,5 @@ def _report_unread(section: Section) -> None:
             key.lower(), section.asked - set(section.entries), 1, 0.75
         )
         way_out = f"Did you mean {close[0]}?" if close else "Remove it."
-        section.remark(f"{key} is not used in [{section.name}]. {way_out}", key)
+        remark = f"{key} is not used in [{section.name}]. {way_out}"
+        section.notes.unused.append((section.line_of(key), remark))

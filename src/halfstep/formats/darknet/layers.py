@@ -23,8 +23,8 @@ class Layers:
     """The layers read so far, which the next one may refer to."""
 
     shapes: dict[str, Shape]
-    literal: bool
-    """Whether a comment after an activation turns it into relu, as it does in Darknet."""
+    garbled: int | None
+    """The line, if any, for whose sake a comment after an activation makes relu, as in Darknet."""
     nodes: list[Node] = field(default_factory=list)
 
     @property
@@ -63,14 +63,15 @@ class Layers:
         name = section.choice("activation", ACTIVATIONS, default, unknown="relu")
         entry = section.entries.get("activation")
         if entry and entry.value and entry.commented and name != "relu":
+            outcome = f"Halfstep uses {name}"
+            if self.garbled:
+                name = "relu"
+                outcome = f"So does Halfstep, as line {self.garbled} needs Darknet's reading too"
             section.remark(
-                f"Darknet takes an activation with a comment after it for relu. "
-                f"{'So does Halfstep here' if self.literal else f'Halfstep uses {name}'}. "
+                f"Darknet takes an activation with a comment after it for relu. {outcome}. "
                 "Move the comment to its own line and name the one that the weights expect.",
                 "activation",
             )
-            if self.literal:
-                name = "relu"
         return ACTIVATIONS[name]
 
 

@@ -25,8 +25,10 @@ class Notes:
 
     remarks: list[tuple[int, str]] = field(default_factory=list)
     """(line, text)"""
-    garbled: bool = False
-    """Whether some value has no meaning but the one that Darknet's lax parser gives it."""
+    unused: list[tuple[int, str]] = field(default_factory=list)
+    """Keys that nothing reads. They matter least, so they come last."""
+    garbled: int | None = None
+    """The line of a value that has no meaning but the one that Darknet's lax parser gives it."""
 
 
 @dataclass(frozen=True)
@@ -153,7 +155,7 @@ class Section:
         return value
 
     def _garbled(self, key: str, text: str, value: float) -> None:
-        self.notes.garbled = True
+        self.notes.garbled = self.notes.garbled or self.line_of(key)
         self.remark(f"{key}={text} is read as {value}, as in Darknet. Write a plain number.", key)
 
 
