@@ -133,6 +133,11 @@ def test_a_classifiers_label_is_found_in_the_path(tree):
     assert (dataset.names, dataset.labels.tolist()) == (("one", "ten", "cat"), [0, 1, 2])
 
 
+def test_folders_named_like_the_labels_outrank_the_files_names(tree):
+    dataset = open_dataset(classifier(tree, ["c1/dsc1017.png", "c10/dsc17.png"]))
+    assert dataset.labels.tolist() == [0, 1]
+
+
 def test_a_path_without_a_label_is_named(tree):
     with pytest.raises(HalfstepError, match=r"bobcat/9\.png contains none of the labels"):
         open_dataset(classifier(tree, ["bobcat/9.png"]))

@@ -191,9 +191,13 @@ def _classes_in_paths(images: list[Path], labels: tuple[str, ...], where: str) -
     """For each image, the label that occurs in its path.
 
     Darknet searches the whole path, so a folder `cats_vs_dogs` confuses it. Here the part nearest
-    the file decides, and `c10` wins over the `c1` inside it.
+    the file decides, and `c10` wins over the `c1` inside it. Images that are sorted into folders
+    named like the labels go by those, so that `bee/plant.jpg` is no ant.
     """
     class_ids = {label: labels.index(label) for label in labels}
+    folders = [image.absolute().parent.name for image in images]
+    if len(set(folders)) > 1 and set(folders) <= class_ids.keys():
+        return [class_ids[folder] for folder in folders]
     lengths = set(map(len, labels))
 
     def labels_in(text: str) -> list[str]:
