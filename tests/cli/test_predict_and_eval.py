@@ -73,6 +73,16 @@ def test_predict_lists_boxes_and_can_leave_no_files(cli, project):
     assert not Path("predictions").exists()
 
 
+def test_a_model_that_takes_no_image_says_so(cli, project):
+    Path("table.prototxt").write_text(
+        'input: "data" input_shape { dim: 1 dim: 4 } layer { name: "fc" type: "InnerProduct" '
+        'bottom: "data" top: "fc" inner_product_param { num_output: 3 } }'
+    )
+    run = cli("predict", "table.prototxt", "img/0.ppm", "-p", "fp32")
+    assert run.code == 2
+    assert "not an image's" in " ".join(run.err.split())
+
+
 def test_eval_leaves_classes_without_objects_out_of_the_mean(cli, project):
     scores = cli("eval", *MODEL, "obj.data", "--json").json
     assert scores["map50"] == pytest.approx(0.146938, abs=1e-6)
@@ -84,6 +94,15 @@ def test_eval_leaves_classes_without_objects_out_of_the_mean(cli, project):
     assert scores["classes"][2]["ap"] is None
     assert scores["map50"] == pytest.approx(0.146938 * 3 / 2, abs=2e-6)
     assert "left out of the mean: 1 of 3" in cli("eval", *MODEL, "obj.data").out
+
+
+def test_min_score_alone_decides_which_boxes_ap_is_of(cli, project):
+    def scores(*options):
+        return cli("eval", *MODEL, "obj.data", *options, "--json").json
+
+    few = scores("--min-score", 0.45)
+    assert few["map50"] < scores()["map50"]
+    assert few["threshold"] == 0.45
 
 
 def test_map50_stays_at_one_half_whatever_the_iou(cli, project):

@@ -92,9 +92,9 @@ def command(
     floor = own.search.threshold if min_score is None else min_score
     scoring = Scoring(
         overlap=own.overlap if iou is None else iou,
-        threshold=threshold,
+        threshold=max(threshold, floor),  # No box under the floor is there to be counted.
         points=own.points if points is None else points,
-        search=Search(threshold=min(floor, threshold), overlap=nms),
+        search=Search(threshold=floor, overlap=nms),
         rules=own.rules if points is None else None,
         coco=coco,
         top=top,

@@ -106,6 +106,11 @@ class Pipeline:
         self._engine, self.definition = engine, engine.definition
         graph = self.definition.graph
         shape = next(iter(graph.inputs.values()))
+        if len(shape) != 3:
+            raise HalfstepError(
+                f"the model's input has the shape {shape}, which is not an image's channels, "
+                "height and width. Call the model on a tensor in Python."
+            )
         self.channels, self._size = shape[0], (shape[1], shape[2])
         self.heads = [head for _, head in heads_of(graph)]
         self._head_inputs = HeadInputs(graph)
