@@ -71,12 +71,8 @@ class DirectConv {
                                     scratch.products, &lookahead);
       with_writers(conv, [&](auto writer_for) {
         for (int lane = 0; lane < columns; lane += kLanes) {
-          const auto writer = writer_for(panel * kPanel + lane);
-          const float* product = scratch.products + lane;
-          for (int row = rows.begin; row < rows.end; ++row, product += kPanel) {
-            writer.prefetch(row + 16);
-            writer.write(row, load(product));
-          }
+          write_run<kPanel>(writer_for(panel * kPanel + lane), rows.begin, rows.size(),
+                            scratch.products + lane);
         }
       });
     }
@@ -144,11 +140,8 @@ class ScatterConv {
       with_writers(conv, [&](auto writer_for) {
         const Size corner = pixel_index(to, n, band.begin, 0);
         for (int lane = 0; lane < weights_.columns_of(panel); lane += kLanes) {
-          const auto writer = writer_for(panel * kPanel + lane);
-          for (int i = 0; i < band.size() * to.width; ++i) {
-            writer.prefetch(corner + i + 16);
-            writer.write(corner + i, load(scratch.sums + i * kPanel + lane));
-          }
+          write_run<kPanel>(writer_for(panel * kPanel + lane), corner, band.size() * to.width,
+                            scratch.sums + lane);
         }
       });
     }

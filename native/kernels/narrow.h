@@ -128,77 +128,82 @@ class NarrowConv {
 
   void run(int task, Scratch scratch) const {
     const Range units = share(units_, tasks_, task);
-    lines_.each(
-        {first_line(units.begin), first_line(units.end)}, scratch.lines, [&](Range outputs) {
+    const Range lines{first_line(units.begin), first_line(units.end)};
+    lines_.each(lines, scratch.lines, [&](Range line) {
+      for (int x = 0; x < line.size(); x += kStretch) {
+        const Range some{x, int(min(line.size(), x + kStretch))};
+        for (int filter = 0; filter < filters_; filter += kPanel) {
+          float sums[kStretch * kPanel] __attribute__((aligned(kCacheLine)));
+          const bool two = filters_ - filter > kLanes;
+          two ? multiply<2>(some, filter, scratch.lines, sums)
+              : multiply<1>(some, filter, scratch.lines, sums);
           with_writers(conv_, [&](auto writer_for) {
-            for (int filter = 0; filter < filters_; filter += kPanel) {
-              if (filters_ - filter > kLanes) {
-                convolve(outputs, filter, scratch, writer_for(filter), writer_for(filter + kLanes));
+            for (int lane = 0; lane <= two * kLanes; lane += kLanes) {
+              const auto writer = writer_for(filter + lane);
+              if (conv_.pooled) {
+                write_pooled(writer, line, some, sums + lane, scratch.peaks + filter + lane);
               } else {
-                convolve(outputs, filter, scratch, writer_for(filter));
+                write_run<kPanel>(writer, line.begin + x, some.size(), sums + lane);
               }
             }
           });
-        });
+        }
+      }
+    });
   }
 
  private:
+  static constexpr int kStretch = 96;  // pixels whose sums wait in the first-level cache
+
   // A task's unit is a line, or the two lines under one of pooled output.
   int first_line(int unit) const {
     const int height = conv_.output.height;
     return conv_.pooled ? unit / height * full_.height + unit % height * 2 : unit;
   }
 
-  template <class... Writers>
-  __attribute__((noinline)) void convolve(Range outputs, int filter, Scratch scratch,
-                                          const Writers... writers) const {
-    constexpr int kVectors = sizeof...(Writers);
-    const int terms = lines_.terms(), width = outputs.size();
+  // Apart from the writers, whose constants would push the weights out of the registers.
+  template <int Vectors>
+  __attribute__((noinline)) void multiply(Range some, int filter, NarrowLines::Scratch line,
+                                          float* out) const {
+    const int terms = lines_.terms();
     const Size step = lines_.step(), vector_stride = PackFloat::vector_stride(conv_);
     const float* weights =
         static_cast<const float*>(conv_.packed) + filter / kLanes * vector_stride;
-    const int line = outputs.begin / full_.width, y = line % full_.height;
-    const bool pooled = conv_.pooled, lower = y % 2, last = lower || y + 1 == full_.height;
-    if (pooled && y / 2 >= conv_.output.height) return;
-    const Size pooled_line = pixel_index(conv_.output, line / full_.height, y / 2, 0);
-    const int pooled_width = conv_.output.width;
-    for (int x = 0; x < width; x += kNarrowPixels) {
-      Floats sums[kNarrowPixels][kVectors] = {};
+    for (int x = some.begin; x < some.end; x += kNarrowPixels) {
+      Floats sums[kNarrowPixels][Vectors] = {};
       const float* starts[kNarrowPixels];
-      pin_pointers(starts, [&](int p) HS_LAMBDA { return scratch.lines.values + (x + p) * step; });
+      pin_pointers(starts, [&](int p) HS_LAMBDA { return line.values + (x + p) * step; });
       const float* weight = weights;
       for (int term = 0; term < terms; ++term, weight += kLanes) {
-        const Size offset = scratch.lines.offsets[term];
-        const Floats w[2] = {load(weight), load(weight + (kVectors - 1) * vector_stride)};
+        const Size offset = line.offsets[term];
+        const Floats w[2] = {load(weight), load(weight + (Vectors - 1) * vector_stride)};
         HS_UNROLL
         for (int p = 0; p < kNarrowPixels; ++p) {
           const Floats value = broadcast(starts[p][offset]);
           HS_UNROLL
-          for (int v = 0; v < kVectors; ++v) sums[p][v] += value * w[v];
+          for (int v = 0; v < Vectors; ++v) sums[p][v] += value * w[v];
         }
-      }
-      if (!pooled) {
-        HS_UNROLL
-        for (int p = 0; p < kNarrowPixels; ++p) {
-          if (x + p >= width) break;
-          int v = 0;
-          (writers.write(outputs.begin + x + p, sums[p][v++]), ...);
-        }
-        continue;
       }
       HS_UNROLL
-      for (int p = 0; p < kNarrowPixels; p += 2) {
-        const int column = (x + p) / 2;
-        if (column >= pooled_width) break;
-        const auto pool = [&](const auto& writer, int v) HS_LAMBDA {
-          float* upper = scratch.peaks + column * filters_ + filter + v * kLanes;
-          Floats peak = x + p + 1 < width ? larger(sums[p][v], sums[p + 1][v]) : sums[p][v];
-          if (lower) peak = larger(peak, load(upper));
-          last ? writer.write(pooled_line + column, peak) : store(upper, peak);
-        };
-        int v = 0;
-        (pool(writers, v++), ...);
+      for (int p = 0; p < kNarrowPixels; ++p, out += kPanel) {
+        HS_UNROLL
+        for (int v = 0; v < Vectors; ++v) store(out + v * kLanes, sums[p][v]);
       }
+    }
+  }
+
+  template <class Writer>
+  __attribute__((noinline)) void write_pooled(const Writer writer, Range line, Range some,
+                                              const float* sums, float* peaks) const {
+    const int row = line.begin / full_.width, y = row % full_.height, width = conv_.output.width;
+    if (y / 2 >= conv_.output.height) return;
+    const bool lower = y % 2, last = lower || y + 1 == full_.height;
+    const Size first = pixel_index(conv_.output, row / full_.height, y / 2, 0), stride = filters_;
+    for (int x = some.begin; x < some.end && x / 2 < width; x += 2, sums += 2 * kPanel) {
+      float* upper = peaks + x / 2 * stride;
+      Floats peak = x + 1 < some.end ? larger(load(sums), load(sums + kPanel)) : load(sums);
+      if (lower) peak = larger(peak, load(upper));
+      last ? writer.write(first + x / 2, peak) : store(upper, peak);
     }
   }
 

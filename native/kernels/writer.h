@@ -44,6 +44,17 @@ class ChannelWriter {
   Size output_pitch_, residual_pitch_;
 };
 
+// Consecutive pixels, from sums that lie `Stride` apart. By value and out of line, or every store
+// would make the compiler read the writer's fields again.
+template <int Stride, class Writer>
+__attribute__((noinline)) void write_run(const Writer writer, Size first, int count,
+                                         const float* sums) {
+  for (Size pixel = first; pixel < first + count; ++pixel, sums += Stride) {
+    writer.prefetch(pixel + 16);
+    writer.write(pixel, load(sums));
+  }
+}
+
 // Unlike the instruction, it passes on a NaN in either place.
 HS_INLINE Floats larger(Floats a, Floats b) { return a == a ? max(a, b) : a; }
 

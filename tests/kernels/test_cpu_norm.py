@@ -105,6 +105,24 @@ def test_a_result_that_two_layers_use_gets_both_gradients():
     check_unit((2, 9, 8, 8), ours, lambda y: torch.cat([y * 2, y.relu()]))
 
 
+def test_saved_tensors_may_come_back_in_another_layout():
+    def ours(x, norm):
+        with torch.autograd.graph.saved_tensors_hooks(torch.Tensor.contiguous, lambda t: t):
+            return unit.batch_norm(x, norm, "relu")
+
+    check_unit((2, 9, 8, 8), ours, F.relu)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [torch.Tensor.detach_, torch.Tensor.retain_grad, lambda y: setattr(y, "data", y.data.round())],
+)
+def test_a_result_that_is_cut_off_watched_or_replaced_is_not_bypassed(change):
+    y = unit.batch_norm(torch.randn(2, 8, 6, 6).half(), random_norm(8))
+    change(y)
+    assert unit.activation(y, "relu", 0, in_place=False) is None
+
+
 def test_second_derivatives():
     def ours(x, norm):
         return unit.batch_norm(x, norm, "swish")

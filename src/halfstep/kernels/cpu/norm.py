@@ -53,19 +53,26 @@ def _call(
     return call
 
 
-def _forward(out: Tensor, *norm: Any) -> Tensor:
-    call = _call(*norm)
+def _forward(out: Tensor, x: Tensor, *norm: Any) -> Tensor:
+    x = abi.dense(x)  # A hook on saved tensors may hand back another layout.
+    call = _call(x, *norm)
     call.output = abi.image(out)
     library.run(Operation.NORM, call)
     return out
 
 
 def _backward(
-    grad: Tensor, full: Tensor, choices: Tensor | None, pooling: Sequence[int], *norm: Any
+    grad: Tensor,
+    full: Tensor,
+    choices: Tensor | None,
+    pooling: Sequence[int],
+    x: Tensor,
+    *norm: Any,
 ) -> tuple[Tensor, Tensor]:
-    grad, sums, result = abi.dense(grad), _new_pair(full), abi.empty(full.shape, full.dtype)
+    grad, full, x = map(abi.dense, (grad, full, x))
+    sums, result = _new_pair(full), abi.empty(full.shape, full.dtype)
     # Only the values that pooling chose have a gradient, so the sums need no others.
-    reduce = _call(*norm)
+    reduce = _call(x, *norm)
     reduce.gradient = abi.image(grad)
     reduce.weight_grad, reduce.bias_grad = _rows(sums)
     spread = abi.Norm.from_buffer_copy(reduce)

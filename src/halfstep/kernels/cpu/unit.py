@@ -69,8 +69,8 @@ class _Origin:
     unit: Unit
     source: Tensor | None = None
     """What pooling chose of `x`, else `x`."""
-    versions: tuple[int, int] = (0, 0)
-    """Of the result and of `x`."""
+    stamp: tuple[int, ...] = ()
+    """Changes when the result or `x` does."""
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return tuple, ()  # A saved or copied tensor has no origin.
@@ -146,8 +146,12 @@ def keep(y: Tensor) -> tuple[tuple[Tensor, ...], Callable[..., Tensor] | None]:
     return (origin.x, origin.source, *origin.parameters), origin.unit.remake
 
 
+def _stamp(y: Tensor, x: Tensor) -> tuple[int, ...]:
+    return (y._version, y.data_ptr(), y.requires_grad, x._version)
+
+
 def _unchanged(y: Tensor, origin: _Origin) -> bool:
-    return origin.versions == (y._version, origin.x._version)
+    return origin.stamp == _stamp(y, origin.x)
 
 
 def _origin_of(y: Tensor) -> _Origin | None:
@@ -163,8 +167,7 @@ def _run(origin: _Origin, overwritten: Tensor | None = None) -> Tensor:
     longest_units[origin.module] = origin.unit
     y, source = _Unit.apply(overwritten, origin.x, *origin.parameters, origin.unit)
     if y.requires_grad:
-        versions = (y._version, origin.x._version)
-        y._halfstep_origin = replace(origin, source=source, versions=versions)
+        y._halfstep_origin = replace(origin, source=source, stamp=_stamp(y, origin.x))
     return y
 
 
