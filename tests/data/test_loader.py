@@ -8,9 +8,9 @@ from hypothesis import strategies as st
 
 from halfstep.data.fitting import fit
 from halfstep.data.images import read_image
-from halfstep.data.loader import Loader, iterations_for
+from halfstep.data.loader import Loader
 from halfstep.data.samples import ClassificationSet
-from halfstep.data.sampling import indices_at, size_at
+from halfstep.data.sampling import indices_at, iterations_for, size_at
 from halfstep.data.sources import open_dataset
 from halfstep.data.synthetic import draw_dataset
 from halfstep.errors import HalfstepError, HalfstepWarning

@@ -7,6 +7,7 @@ import click
 
 from halfstep.cli import inference, options
 from halfstep.cli.console import progress, show, show_json, table
+from halfstep.errors import counted
 
 if TYPE_CHECKING:
     from halfstep.detection.scores import Counts
@@ -107,7 +108,7 @@ def command(
     if as_json:
         show_json({"split": dataset.split} | scores.as_json())
     else:
-        images = f"on the {len(dataset)} images of {dataset.split or data}"
+        images = f"on the {counted(len(dataset), 'image')} of {dataset.split or data}"
         if isinstance(scores, DetectionScores):
             _show_detection(scores, images)
         else:

@@ -23,11 +23,9 @@ from halfstep.data.fitting import fit_batch
 from halfstep.data.images import single_threaded_opencv, with_channels
 from halfstep.data.levels import from_unit_range, in_unit_range, standardize
 from halfstep.data.samples import ClassificationSet, DataSet, DetectionSet, Image, Size
-from halfstep.data.sampling import indices_at, iterations_for, size_at
+from halfstep.data.sampling import indices_at, size_at
 from halfstep.errors import HalfstepError, warn
 from halfstep.recipe import Augmentation, Preprocessing
-
-__all__ = ["Batch", "Loader", "iterations_for"]
 
 _MOST_WORKERS = 8
 _Map = Callable[..., Iterator[NDArray[np.float32]]]

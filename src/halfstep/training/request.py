@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
-from halfstep.data.loader import iterations_for
+from halfstep.data.sampling import iterations_for
 from halfstep.errors import HalfstepError
 from halfstep.recipe import Recipe
 
