@@ -100,6 +100,15 @@ def test_coco_ap_falls_with_the_overlap_and_sorts_by_size():
     assert summary["ap_large"] is None
 
 
+def test_coco_ap_takes_a_truth_past_the_edge_as_written():
+    pytest.importorskip("faster_coco_eval")
+    scorer = CocoScorer(1)
+    # 0.72 of the truth is inside the image, which passes five of the ten thresholds.
+    inside, truth = (0.18, 0.5, 0.36, 0.4), (0.11, 0.5, 0.5, 0.4)
+    scorer.add(found((inside, 0.9)), objects(truth), (100, 100), None)
+    assert scorer.summary()["ap"] == pytest.approx(0.5)
+
+
 def test_coco_ap_without_detections_is_zero():
     pytest.importorskip("faster_coco_eval")
     scorer = CocoScorer(1)

@@ -39,9 +39,10 @@ def _library() -> tuple[Any, Any]:
         ) from None
 
 
-def pixel_boxes(boxes: NDArray[np.float32], size: Size) -> NDArray[np.float64]:
-    """COCO's form of a box: left, top, width and height in pixels, inside the image."""
-    edges = corners(boxes.astype(np.float64)).clip(0, 1) * (size[::-1] * 2)
+def _in_pixels(boxes: NDArray[np.float32], size: Size, clip: bool) -> NDArray[np.float64]:
+    """COCO's form of a box: left, top, width and height in pixels."""
+    edges = corners(boxes.astype(np.float64))
+    edges = (edges.clip(0, 1) if clip else edges) * (size[::-1] * 2)
     return np.hstack([edges[:, :2], edges[:, 2:] - edges[:, :2]])
 
 
@@ -61,9 +62,11 @@ class CocoScorer:
         self._images += 1
         ignored = (objects.crowd | objects.difficult).astype(int)
         extra = {"iscrowd": ignored} | ({} if areas is None else {"area": areas})
-        self._append(self._truths, pixel_boxes(objects.boxes, size), objects.classes, extra)
+        # Truths stay as written, as when the library reads the annotations itself.
+        truths = _in_pixels(objects.boxes, size, clip=False)
+        self._append(self._truths, truths, objects.classes, extra)
         extra = {"iscrowd": np.zeros(len(found), int), "score": found.scores}
-        self._append(self._found, pixel_boxes(found.boxes, size), found.classes, extra)
+        self._append(self._found, _in_pixels(found.boxes, size, clip=True), found.classes, extra)
 
     def summary(self) -> dict[str, float | None]:
         """None for a measure that the set has no objects for."""
