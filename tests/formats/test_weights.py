@@ -6,7 +6,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from halfstep import HalfstepError, HalfstepWarning
+from halfstep import HalfstepError, HalfstepWarning, load
 from halfstep.formats.darknet.cfg import parse_cfg, read_cfg
 from halfstep.formats.darknet.weights import read_weights, write_weights
 from tests.formats.cfgs import any_cfg, cfg, detector, parse, random_weights
@@ -118,3 +118,15 @@ def test_diverged_weights_do_not_replace_a_good_file(path):
     with pytest.raises(HalfstepError, match=r"1\.norm\.running_var holds NaN or infinity"):
         write_weights(path, DETECTOR, replace(weights, seen=1))
     assert path.read_bytes() == good
+
+
+@pytest.mark.parametrize("name", ["net.weights", "net.cfg"])
+def test_a_model_that_darknets_files_cannot_hold_is_refused(tmp_path, name):
+    (tmp_path / "net.prototxt").write_text(
+        'input: "data" input_shape { dim: 1 dim: 4 } '
+        'layer { name: "p" type: "PReLU" bottom: "data" top: "p" } '
+        'layer { name: "s" type: "Scale" bottom: "p" top: "s" }'
+    )
+    with pytest.raises(HalfstepError, match=r"as \.safetensors"):
+        load(tmp_path / "net.prototxt").save(tmp_path / name)
+    assert not (tmp_path / name).exists()

@@ -26,6 +26,12 @@ _ACTIVATION_NAMES = {activation: name for name, activation in reversed(ACTIVATIO
 
 
 def write_cfg(path: StrPath, definition: Definition) -> None:
+    shapes = list(definition.graph.inputs.values())
+    if [len(shape) for shape in shapes] != [3]:
+        raise HalfstepError(
+            f"{path}: a .cfg describes one input of channels, height and width, and this model "
+            f"takes {', '.join(map(ops.describe, shapes))}. Save it as .safetensors."
+        )
     text = cfg_text(definition)
     written = parse_cfg(text, place(path))[0].definition
     numbers = _numbers(definition)

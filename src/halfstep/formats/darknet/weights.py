@@ -170,6 +170,12 @@ def write_weights(
 ) -> None:
     """Writes every layer, or a backbone for a new run: the first `layers`, with `seen` at 0."""
     graph = definition.graph
+    for key in graph.tensors():
+        if key.partition(".")[2] not in _ORDER:
+            raise HalfstepError(
+                f"{path}: Darknet's weights have no place for tensor {key}. Save the model as "
+                ".safetensors."
+            )
     if layers is not None:
         if not 1 <= layers <= len(graph.nodes):
             raise HalfstepError(
