@@ -1,5 +1,7 @@
 """Forward results and gradients against those of BVLC Caffe."""
 
+import warnings
+
 import pytest
 import torch
 
@@ -61,7 +63,9 @@ def test_engines_give_the_outputs_in_name_order(golden, arrays, case, precision,
     blobs = {node: blob for blob, node in model.graph.aliases.items()}
     names = [blobs[node] for node in model.graph.outputs]
     assert names == sorted(names)
-    outputs = halfstep.compile(model, precision)(inputs if len(inputs) > 1 else inputs["data"])
+    # A first axis that is not a batch defeats the engine's self-check, which then keeps to FP32.
+    with warnings.catch_warnings(action="ignore" if case == "fwd_elementwise" else "error"):
+        outputs = halfstep.compile(model, precision)(inputs if len(inputs) > 1 else inputs["data"])
     for name, output in zip(names, outputs, strict=True):
         torch.testing.assert_close(output, expected[name], rtol=tolerance, atol=tolerance, msg=name)
 

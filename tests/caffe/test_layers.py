@@ -145,8 +145,8 @@ def test_one_blob_shared_by_a_product_and_its_transpose(prototxt):
 def test_shared_statistics_stay_shared_after_a_cast(prototxt):
     names = 'param { name: "m" } param { name: "v" } param { name: "n" }'
     text = layer("a", "BatchNorm", settings=names) + layer("b", "BatchNorm", settings=names)
-    net = halfstep.load(prototxt(text)).double().train()
-    net(torch.randn(2, 4, 6, 6).double())
+    net = halfstep.load(prototxt(text)).double().float().train()
+    net(torch.randn(2, 4, 6, 6))
     assert net.state_dict()["a.norm.count"].item() == pytest.approx(1.999)
 
 

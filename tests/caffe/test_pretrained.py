@@ -1,5 +1,7 @@
 """Public models: their known results, OpenCV's, and the files that we write of them."""
 
+import warnings
+
 import cv2
 import numpy as np
 import pytest
@@ -49,13 +51,13 @@ def test_outputs_match_opencv(paths, files):
     assert_matches_opencv(halfstep.load(*paths(files)), *paths(files))
 
 
-@pytest.mark.filterwarnings("ignore:.*some blobs are saved in FP32")
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])
 @pytest.mark.parametrize("files", [LENET_V1, YOLOFACE, MTCNN[1], FACES], ids=lambda files: files[1])
 def test_opencv_reads_what_we_write(paths, tmp_path, files, precision):
     prototxt, saved = paths(files)[0], tmp_path / "saved.caffemodel"
     original = halfstep.load(*paths(files))
-    original.save(saved, precision)
+    with warnings.catch_warnings(action="ignore"):  # Some blobs are outside FP16's range.
+        original.save(saved, precision)
     again, x = halfstep.load(prototxt, saved), sample(original)
     assert_matches_opencv(again, prototxt, saved)
     for ours, before in zip(again(x), original(x), strict=True):

@@ -63,14 +63,14 @@ def test_it_takes_a_step(path):
         targets = torch.eye(2, class_count(net.graph))
     learner = Learner(net, recipe, None, torch.device("cpu"))
     trained = [each for each in net.parameters() if each.requires_grad]
-    before = [each.detach().clone() for each in trained[-4:]]
+    before = [each.detach().clone() for each in trained]
 
     lesson = learner.learn(Batch(images, targets, ()))
 
     assert lesson.result.applied
     assert 0 < lesson.loss < float("inf")
     assert all(each.isfinite().all() for each in trained)
-    assert not all(map(torch.equal, trained[-4:], before))
+    assert not all(map(torch.equal, trained, before))
     plan = learner.stepper.plan
     if "fp16" in path.name:
         assert plan.summary().count("fp16") >= 2

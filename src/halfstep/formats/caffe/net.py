@@ -68,6 +68,8 @@ class Hints:
 
 
 def build_net(net: Text, state: State, hints: Hints) -> Net:
+    if not layers_of(net):
+        net.fail("it has no layers. Give the prototxt of a net or a solver.")
     blocks = layers_of(net, state)
     check_supported(blocks, SUPPORTED)
     wiring = _Wiring(state.phase, hints)
