@@ -116,6 +116,11 @@ def write_inside_a_block(x):
     return x
 
 
+class NormThenWrite(nn.BatchNorm2d):
+    def forward(self, x):
+        return write_through_a_view(super().forward(x))
+
+
 FORMS = {
     "max pool past the edge": (nn.MaxPool2d(3, 2, ceil_mode=True), ["Pool"]),
     "mean pool past the edge": (nn.AvgPool2d(3, 2, 1, True, count_include_pad=False), ["Pool"]),
@@ -145,6 +150,7 @@ FORMS = {
     "samples as channels": (lambda x: x.transpose(0, 1).flip(0).transpose(0, 1), ["Opaque"]),
     "same padding": (nn.Conv2d(8, 8, (1, 3), padding="same", groups=2), ["Conv"]),
     "write through a view": (write_through_a_view, ["Opaque"]),
+    "norm before such a write": (NormThenWrite(8), ["Opaque"]),
     "write behind a view": (write_behind_a_view, ["Opaque"]),
     "write inside a block": (write_inside_a_block, ["Opaque"]),
 }

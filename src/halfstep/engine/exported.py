@@ -108,8 +108,10 @@ class ExportedBackend:
         self._products = {
             each.name: twin.get_submodule(each.name) for each in plan.layers if each.kernel
         }
-        self._bound: dict[torch.Size, Reading] = {}
-        self.bodies: OrderedDict[Hashable, Backend | None] = OrderedDict()
+        self._bound: dict[torch.Size, tuple[Reading, int]] = {}
+        self._numbers: dict[Hashable, int] = {}  # A whole graph is too slow a key for each call.
+        self.bodies: OrderedDict[int, Backend | None] = OrderedDict()
+        """The back end of each distinct graph, the most recently used last."""
         first = self._parts(survey.probe)
         self.name = first[1].name if first else self._plain.name
 
@@ -138,14 +140,16 @@ class ExportedBackend:
         if (reading := self._readings.of(x)) is None:
             return None
         if x.shape not in self._bound:
-            self._bound[x.shape] = reading.using(self._products)
-        if reading.body not in self.bodies:
-            self.bodies[reading.body] = self._body(self._bound[x.shape])
+            number = self._numbers.setdefault(reading.body, len(self._numbers))
+            self._bound[x.shape] = reading.using(self._products), number
+        reading, number = self._bound[x.shape]
+        if number not in self.bodies:
+            self.bodies[number] = self._body(reading)
             if len(self.bodies) > MAX_BODIES:
                 self.bodies.popitem(last=False)
-        self.bodies.move_to_end(reading.body)
-        body = self.bodies[reading.body]
-        return None if body is None else (self._bound[x.shape], body)
+        self.bodies.move_to_end(number)
+        body = self.bodies[number]
+        return None if body is None else (reading, body)
 
     def _body(self, reading: Reading) -> Backend | None:
         graph, tensors = fold_batchnorm(reading.graph, reading.tensors)

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import Any
 
 from torch import Tensor, nn
@@ -45,7 +44,7 @@ class Reading:
         graph = replace(self.graph, nodes=tuple(map(bound, self.graph.nodes)))
         return replace(self, graph=graph, tail=self.tail.using(layers))
 
-    @cached_property
+    @property
     def body(self) -> Hashable:
         """Equal for the readings whose graphs differ in nothing but the size of the input."""
         tensors = tuple((key, identity(tensor)) for key, tensor in self.tensors.items())

@@ -1,0 +1,110 @@
+"""Each peer's files for a model. They take minutes to make, so they are kept between runs."""
+
+import shutil
+import tempfile
+from collections.abc import Iterable
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+
+from benchmarks.peers.models import PICTURES, Model, Row
+from benchmarks.peers.runtimes import import_quietly
+from halfstep.engine.snapshot import snapshot
+from halfstep.network.network import Network
+
+
+class Files:
+    """A folder with a subfolder for each form of one model. A subfolder is whole or absent."""
+
+    def __init__(self, row: Row, data: Path, folder: Path) -> None:
+        self._row, self._data, self.folder = row, data, folder
+
+    def make(self, forms: Iterable[str]) -> None:
+        for form in ("samples", *forms):
+            self._form(form)
+
+    def _form(self, form: str) -> Path:
+        if not (place := self.folder / form).exists():
+            self.folder.mkdir(parents=True, exist_ok=True)
+            with tempfile.TemporaryDirectory(dir=self.folder) as scratch:
+                (draft := Path(scratch, form)).mkdir()
+                getattr(self, f"_{form}")(draft)
+                draft.rename(place)
+        return place
+
+    @cached_property
+    def _model(self) -> Model:
+        return self._row.load(self._data)
+
+    @cached_property
+    def _folded(self) -> Network:
+        return snapshot(self._model.network, torch.device("cpu"))
+
+    def _samples(self, folder: Path) -> None:
+        x, module = self._model.pictures[:1], self._model.module
+        np.save(folder / "usual.npy", x)
+        np.save(folder / "calibration.npy", self._model.pictures[1:, None])
+        with torch.no_grad():
+            np.savez(
+                folder / "expected", *(module(x).values() if module else self._model.network(x))
+            )
+        if self._row.large_side:
+            np.save(folder / "large.npy", F.interpolate(x, self._row.large_side, mode="bilinear"))
+            shutil.copyfile(self._data / "images" / PICTURES[0], folder / "picture.jpg")
+
+    def _halfstep(self, folder: Path) -> None:
+        if self._model.module:
+            self._model.module.save_pretrained(folder)
+        else:
+            self._model.network.save(folder / "network.safetensors")
+
+    def _pytorch(self, folder: Path) -> None:
+        self._folded.save(folder / "network.safetensors")
+
+    def _onnx(self, folder: Path) -> None:
+        from benchmarks.peers.to_onnx import write_onnx
+
+        outputs = write_onnx(self._folded, folder / "model.onnx")
+        (folder / "outputs.txt").write_text(" ".join(outputs))  # OpenCV forgets their order.
+
+    def _ncnn(self, folder: Path) -> None:
+        from benchmarks.peers.to_ncnn import write_ncnn
+
+        write_ncnn(self._folded, folder / "model.param")
+
+    def _openvino(self, folder: Path) -> None:
+        openvino = import_quietly("openvino")
+        model = openvino.Core().read_model(self._form("onnx") / "model.onnx")
+        openvino.save_model(model, folder / "model.xml", compress_to_fp16=False)
+
+    def _openvino_int8(self, folder: Path) -> None:
+        openvino, nncf = import_quietly("openvino"), import_quietly("nncf")
+        model = openvino.Core().read_model(self._form("openvino") / "model.xml")
+        samples = self._calibration()
+        quantized = nncf.quantize(model, nncf.Dataset(samples), subset_size=len(samples))
+        openvino.save_model(quantized, folder / "model.xml", compress_to_fp16=False)
+
+    def _onnx_int8(self, folder: Path) -> None:
+        tools = import_quietly("onnxruntime.quantization")
+        feeds = ({"input": x} for x in self._calibration())
+
+        class Reader(tools.CalibrationDataReader):
+            def get_next(self) -> dict[str, np.ndarray] | None:
+                return next(feeds, None)
+
+        # Unsigned activations and signed weights are what x86's 8-bit instructions multiply.
+        tools.quantize_static(
+            self._form("onnx") / "model.onnx",
+            folder / "model.onnx",
+            Reader(),
+            quant_format=tools.QuantFormat.QOperator,
+            per_channel=True,
+            activation_type=tools.QuantType.QUInt8,
+            weight_type=tools.QuantType.QInt8,
+        )
+
+    def _calibration(self) -> list[np.ndarray]:
+        return list(np.load(self._form("samples") / "calibration.npy"))
