@@ -82,6 +82,14 @@ def test_more_shapes_than_graphs(net, device):
         assert relative_error(on_host(engine(x)), net(x)) < 5e-3
 
 
+def test_a_linear_layer_replays_after_other_graphs_have_died(device):
+    net = halfstep.load("cnn")
+    engine, shape = halfstep.compile(net, "fp16", device=device), net.graph.inputs["input"]
+    for batch in [*range(1, MAX_GRAPHS + 4), 5, MAX_GRAPHS]:
+        x = torch.rand(batch, *shape)
+        assert relative_error(on_host(engine(x)), net(x)) < 5e-3
+
+
 def test_an_overflow_is_repaired_and_the_graph_recorded_anew(net, device):
     engine, x = halfstep.compile(net, "fp16", device=device), torch.rand(1, 3, 16, 16)
     engine(x)

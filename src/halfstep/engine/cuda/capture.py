@@ -1,6 +1,7 @@
 """Every call into CUDA's streams, graphs and pinned memory. The rest also runs on a CPU."""
 
 import gc
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from typing import Any, Protocol, TypeVar
@@ -11,6 +12,9 @@ from torch import Tensor
 
 Result = TypeVar("Result")
 Replay = Callable[[], None]
+
+# Waiting for a whole device is an error while any thread captures on it.
+_one_at_a_time = threading.RLock()
 
 
 class Recorder(Protocol):
@@ -60,6 +64,7 @@ class GraphRecorder:
             self._on_side_stream(),
             fastest_convolutions(),
             _collector_paused(),
+            _cublas_workspace_in_the_pool(),
             torch.cuda.graph(graph, pool, self._stream, capture_error_mode="thread_local"),
         ):
             result = work()
@@ -67,10 +72,14 @@ class GraphRecorder:
 
     @contextmanager
     def _on_side_stream(self) -> Iterator[None]:
-        torch.cuda.synchronize(self._device)
-        with torch.cuda.device(self._device), torch.cuda.stream(self._stream):
-            yield
-        torch.cuda.synchronize(self._device)
+        with _one_at_a_time:
+            torch.cuda.synchronize(self._device)
+            try:
+                with torch.cuda.device(self._device), torch.cuda.stream(self._stream):
+                    yield
+            finally:
+                # After a failure too: the caller puts back buffers that this stream may be writing.
+                torch.cuda.synchronize(self._device)
 
 
 @contextmanager
@@ -96,6 +105,17 @@ def _collector_paused() -> Iterator[None]:
     finally:
         if was_enabled:
             gc.enable()
+
+
+@contextmanager
+def _cublas_workspace_in_the_pool() -> Iterator[None]:
+    # PyTorch frees a stream's workspace when any graph recorded on it dies, and the others would
+    # replay into freed memory. One that is allocated while capturing belongs to the graphs' pool.
+    torch._C._cuda_clearCublasWorkspaces()
+    try:
+        yield
+    finally:
+        torch._C._cuda_clearCublasWorkspaces()
 
 
 def current(device: torch.device) -> AbstractContextManager[object]:
