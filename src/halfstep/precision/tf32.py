@@ -2,9 +2,11 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 import torch
+
+# Not `cudnn.rnn`: in older releases, moving an RNN to a GPU puts a module in that flag's place.
+_FLAGS = [torch.backends._FP32Precision("cuda", each) for each in ("matmul", "conv", "rnn")]
 
 
 @contextmanager
@@ -14,15 +16,13 @@ def tf32(allowed: bool) -> Iterator[None]:
     Only the per-operation flags are used. Reading the older `allow_tf32` ones raises once a
     program has set these, while these can always be read.
     """
-    cudnn: Any = torch.backends.cudnn
-    flags = (torch.backends.cuda.matmul, cudnn.conv, cudnn.rnn)
-    before = [flag.fp32_precision for flag in flags]
-    for flag in flags:
+    before = [flag.fp32_precision for flag in _FLAGS]
+    for flag in _FLAGS:
         flag.fp32_precision = "tf32" if allowed else "ieee"
     try:
         yield
     finally:
-        for flag, value in zip(flags, before, strict=True):
+        for flag, value in zip(_FLAGS, before, strict=True):
             flag.fp32_precision = value
 
 
