@@ -46,10 +46,11 @@ class Job:
 def all_jobs() -> list[Job]:
     """What the floors need comes first. `torch.compile` gets the rest, quickest builds first."""
     # Halfstep is built before the others, so that its build time includes cuDNN's search.
+    # Their limits only catch a hang: a job that is stopped loses its floor.
     stock, models = ("fp32", "tf32", "amp"), list(report.DARKNET)
     return [
-        *(Job(model, "inference", ("halfstep", *stock), 40) for model in models),
-        *(Job(model, "training", ("halfstep-graph", "halfstep", *stock), 90) for model in models),
+        *(Job(model, "inference", ("halfstep", *stock), 80) for model in models),
+        *(Job(model, "training", ("halfstep-graph", "halfstep", *stock), 140) for model in models),
         *(Job(model, "inference", ("compile",), 70) for model in reversed(models)),
         *(Job(model, "training", ("compile",), 110) for model in reversed(models)),
         *(Job(model, "inference", ("compile-autotune",), 150) for model in reversed(models)),

@@ -11,16 +11,23 @@ DARKNET = {
     "tiny-yolo-voc": {"inference": 1.1, "training": 1.4},
 }
 """Darknet's published speed-ups of mixed precision over FP32, on a V100."""
+_WRONG = 0.05
+"""An error against FP32 that is ten times what 16 bits cost these networks."""
 
 
 def _fastest(cell: dict[str, dict[str, Any]], prefix: str) -> dict[str, Any] | None:
-    """Of the variants that were timed. One whose first result was not finite does not count."""
+    """Of the variants that were timed. One whose first result was wrong does not count."""
     timed = [
         record
         for name, record in cell.items()
-        if name.startswith(prefix) and "median_ms" in record and record.get("error", 0) is not None
+        if name.startswith(prefix) and "median_ms" in record and _is_right(record)
     ]
     return min(timed, key=lambda record: record["median_ms"], default=None)
+
+
+def _is_right(record: dict[str, Any]) -> bool:
+    error = record.get("error", 0)
+    return error is not None and error < _WRONG
 
 
 def goals(cells: Cells) -> list[dict[str, Any]]:
@@ -72,5 +79,6 @@ def _outcome(record: dict[str, Any]) -> str:
     return (
         f"{record['median_ms']:9.3f} ms ±{record['spread']:4.0%}, "
         f"ready in {record['build_seconds']:.1f} s"
+        + ("" if _is_right(record) else ", but its result is WRONG")
         + "".join(f"\n    {message}" for message in record["fallbacks"])
     )

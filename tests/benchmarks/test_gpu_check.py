@@ -77,13 +77,14 @@ def test_the_compiled_baseline(task):
     assert records["compile"].get("error", 1) < 0.01, records
 
 
-def test_a_goal_takes_the_best_variant_that_gave_a_finite_result():
+@pytest.mark.parametrize("wrong", [None, 0.3])
+def test_a_goal_takes_the_best_variant_that_gave_the_right_result(wrong):
     def timed(ms, error=0.0):
         return {"median_ms": ms, "error": error}
 
     cell = {
         "halfstep": timed(4),
-        "halfstep-graph": timed(1, None),
+        "halfstep-graph": timed(1, wrong),
         "fp32": timed(8),
         "amp": timed(5),
     }
