@@ -24,6 +24,7 @@ CFG = """[net] width=32 height=32 channels=3
 [upsample] stride=2
 [route] layers=-1,0
 [reorg] stride=2
+[convolutional] filters=32 size=3 pad=1 batch_normalize=1 activation=leaky
 [convolutional] filters=6 size=1 activation=linear
 [yolo] mask=0 anchors=8,8 num=1 classes=1
 """.replace(" ", "\n")
