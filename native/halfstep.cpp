@@ -188,6 +188,11 @@ int64_t hs_packed_bytes(int32_t isa, const hs_conv* conv) {
   return backend->packed_bytes(*conv);
 }
 
+void hs_share(int32_t threads, int32_t count, void (*work)(int32_t)) {
+#pragma omp parallel for num_threads(threads) schedule(dynamic)
+  for (int32_t i = 0; i < count; ++i) work(i);
+}
+
 int64_t hs_run(const hs_context* context, const hs_step* steps, int32_t count) {
   const Backend* backend = backend_for(context->isa);
   if (!backend) return HS_BAD_ISA;

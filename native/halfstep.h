@@ -142,6 +142,9 @@ HS_API int32_t hs_supports(int32_t isa);
 // A size, or a negative hs_status.
 HS_API int64_t hs_packed_bytes(int32_t isa, const hs_conv* conv);
 
+// Calls work(0) to work(count - 1) on the threads that run the kernels.
+HS_API void hs_share(int32_t threads, int32_t count, void (*work)(int32_t));
+
 // Runs the steps in order and returns HS_OK. Otherwise runs none, and returns a negative
 // hs_status or, if the workspace is too small, the bytes that it needs.
 HS_API int64_t hs_run(const hs_context* context, const hs_step* steps, int32_t count);

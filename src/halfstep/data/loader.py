@@ -3,7 +3,7 @@
 import os
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -25,10 +25,11 @@ from halfstep.data.levels import from_unit_range, in_unit_range, standardize
 from halfstep.data.samples import ClassificationSet, DataSet, DetectionSet, Image, Size
 from halfstep.data.sampling import indices_at, size_at
 from halfstep.errors import HalfstepError, warn
+from halfstep.kernels.cpu.team import on_all_threads
 from halfstep.recipe import Augmentation, Preprocessing
 
 _MOST_WORKERS = 8
-_Map = Callable[..., Iterator[NDArray[np.float32]]]
+_Map = Callable[..., Iterable[NDArray[np.float32]]]
 
 
 @dataclass(frozen=True)
@@ -101,16 +102,14 @@ class Loader:
     @contextmanager
     def stream(self, start: int, stop: int) -> Iterator[Iterator[Batch]]:
         """The batches from `start` up to `stop`. Leaving the block ends the workers."""
-        threads = self._workers or torch.get_num_threads()
-        pool = ThreadPoolExecutor(threads, "halfstep-loader", self._start_worker)
+        pool = ThreadPoolExecutor(max(self._workers, 1), "halfstep-loader", self._start_worker)
         with single_threaded_opencv():
             try:
                 iterations = iter(range(start, stop))
                 if self._workers:
                     made = self._ahead(pool, iterations)
                 else:
-                    spread: _Map = pool.map if threads > 1 else map
-                    made = (self._make(iteration, spread) for iteration in iterations)
+                    made = (self._make(iteration, on_all_threads) for iteration in iterations)
                 yield self._timed(made)
             finally:
                 pool.shutdown(cancel_futures=True)

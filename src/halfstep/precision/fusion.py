@@ -42,6 +42,8 @@ def _max_pool(
     if ceil_mode or return_indices or _pair(dilation) != (1, 1) or {*map(len, sizes)} != {2}:
         return None
     kernel, step, (rows, columns) = sizes
+    if 2 * rows > kernel[0] or 2 * columns > kernel[1]:
+        return None  # PyTorch refuses it.
     return unit.max_pool(input, Pooling(kernel, step, (rows, rows, columns, columns)))
 
 

@@ -3,7 +3,7 @@
 import ctypes
 import platform
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from ctypes import POINTER, Structure, c_int32, c_int64
 from dataclasses import dataclass
@@ -114,6 +114,11 @@ class Steps:
             _thread.workspace = abi.empty_bytes(needed)
             context.workspace, context.workspace_bytes = _thread.workspace.data_ptr(), needed
             _thread.context = context
+
+
+def share(count: int, work: Callable[[int], None]) -> None:
+    """Calls `work` with each index, on PyTorch's threads. It must not raise."""
+    _library().hs_share(torch.get_num_threads(), count, ctypes.CFUNCTYPE(None, c_int32)(work))
 
 
 def run(operation: abi.Operation, arguments: Structure) -> None:
