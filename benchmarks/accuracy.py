@@ -34,7 +34,7 @@ SUITES = {
     "fine-tune": Suite(
         {
             "yolo-fastest": f"{_FASTEST}.cfg {{data}}/datasets/bccd -w {_FASTEST}.weights "
-            "--iterations 300 --batch 8"
+            "--iterations 200 --batch 8"
         }
     ),
     "mnist": Suite(

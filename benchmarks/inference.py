@@ -1,6 +1,7 @@
 """Times Halfstep's CPU inference against other engines, at batch 1, in one run.
 
-    python -m benchmarks.inference --data FOLDER
+    python -m benchmarks.inference --data FOLDER [--avx2]
+
 
 Prints Markdown tables and writes the whole record as JSON. Needs Linux and an idle machine.
 """
@@ -39,14 +40,15 @@ def main(argv: Sequence[str] | None = None) -> int:
     if options.prepare:
         return 0
 
-    settings, models = Settings(options.threads, options.seconds), {}
+    settings, models = Settings(options.threads, options.seconds, avx2=options.avx2), {}
     for name in options.models:
         print(f"timing {name}", file=sys.stderr)
         models[name] = records = contest(options.cache / name, options.peers, settings)
         for peer, speedup in speedups(records).items():
             records[peer]["speedup"] = speedup
     weights = {name: "pretrained" if ROWS[name].pretrained else "random" for name in models}
-    write_record(options.output, settings=asdict(settings), weights=weights, models=models)
+    output = options.output or RESULTS / f"inference{'-avx2' if options.avx2 else ''}.json"
+    write_record(output, settings=asdict(settings), weights=weights, models=models)
     print(markdown(models))
     return int(any("failed" in each for records in models.values() for each in records.values()))
 
@@ -61,7 +63,8 @@ def _parser() -> argparse.ArgumentParser:
     add("--peers", nargs="+", choices=PEERS, default=list(PEERS))
     add("--threads", type=int, default=Settings.threads)
     add("--seconds", type=float, default=Settings.seconds, help="of timing, for each model")
-    add("--output", type=Path, default=RESULTS / "inference.json")
+    add("--avx2", action="store_true", help="hide AVX-512 from every contender")
+    add("--output", type=Path)
     add("--cache", type=Path, default=ROOT / "build/peers", help="for the converted models")
     add("--prepare", action="store_true", help="only convert and quantise the models")
     return parser

@@ -60,6 +60,18 @@ def started(
                     os.killpg(process.pid, signal.SIGKILL)
 
 
+@contextmanager
+def avx2_only() -> Iterator[dict[str, str]]:
+    """The settings under which a process finds nothing newer than AVX2 in the CPU."""
+    if not re.search(r"avx512|avx_vnni", Path("/proc/cpuinfo").read_text()):
+        yield {}
+        return
+    with tempfile.TemporaryDirectory() as folder:
+        source, built = ROOT / "benchmarks/avx2_only.cpp", Path(folder, "avx2_only.so")
+        subprocess.run(["g++", "-O2", "-shared", "-fPIC", source, "-o", built], check=True)
+        yield {"LD_PRELOAD": str(built)}
+
+
 def serve(make_worker: Callable[..., object]) -> None:
     """The other end: each request names a method of the worker made from the command line."""
     answers = os.fdopen(os.dup(1), "w", buffering=1)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from benchmarks.processes import Contender, Failure, started
+from benchmarks.processes import Contender, Failure, avx2_only, started
 from halfstep.measure.timing import Timing
 
 LARGE = "halfstep-large"
@@ -23,6 +23,7 @@ class Settings:
     min_rounds: int = 3
     turn_seconds: float = 0.2
     predictions: int = 15
+    avx2: bool = False
 
 
 def contest(folder: Path, peers: Sequence[str], settings: Settings) -> dict[str, dict[str, Any]]:
@@ -43,9 +44,11 @@ def contest(folder: Path, peers: Sequence[str], settings: Settings) -> dict[str,
             del running[name]
 
     with ExitStack() as processes:
+        environment = {"OMP_NUM_THREADS": str(settings.threads)}
+        environment |= processes.enter_context(avx2_only()) if settings.avx2 else {}
         for name, (peer, sample) in entries.items():
             arguments = (peer, folder.resolve(), sample, settings.threads)
-            process = started(_WORKER, arguments, {"OMP_NUM_THREADS": str(settings.threads)})
+            process = started(_WORKER, arguments, environment)
             running[name] = processes.enter_context(process)
             with attempt(name) as contender:
                 records[name] = contender.ask("load")

@@ -13,7 +13,6 @@ Records = Mapping[str, Record]
 """One model's, by peer."""
 
 _BASELINES = ("onnxruntime", "openvino")
-_OURS = ("halfstep", "halfstep-avx2")
 
 
 def speedups(records: Records) -> dict[str, float]:
@@ -30,7 +29,7 @@ def speedups(records: Records) -> dict[str, float]:
 
 def markdown(models: Mapping[str, Records]) -> str:
     peers = [peer for peer in PEERS if any(peer in records for records in models.values())]
-    ours = [peer for peer in _OURS if peer in peers]
+    ours = [peer for peer in peers if peer == "halfstep"]
 
     def by_peer(title: str, cell: Callable[[Record], str], shown: Sequence[str] = peers) -> str:
         rows = ([name, *(_cell(of[peer], cell) for peer in shown)] for name, of in models.items())

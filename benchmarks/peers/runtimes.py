@@ -6,7 +6,6 @@ import os
 import sys
 import time
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -35,7 +34,7 @@ class Runtime:
 
 
 class Halfstep(Runtime):
-    def __init__(self, files: Path, threads: int, isa: str | None = None) -> None:
+    def __init__(self, files: Path, threads: int) -> None:
         super().__init__(files, threads)
         import torch
 
@@ -49,9 +48,6 @@ class Halfstep(Runtime):
             from transformers import ResNetForImageClassification
 
             self._open = partial(ResNetForImageClassification.from_pretrained, files)
-        self._held = ExitStack()  # For as long as the process lives.
-        if isa:
-            self._held.enter_context(library.using_isa(isa))
         self.isa = library.status().isa
 
     def load(self, x: np.ndarray) -> Callable[[], Sequence[Any]]:
@@ -173,7 +169,6 @@ class Peer:
 
 PEERS = {
     "halfstep": Peer("Halfstep", Halfstep, "halfstep"),
-    "halfstep-avx2": Peer("Halfstep, AVX2", partial(Halfstep, isa="avx2"), "halfstep"),
     "pytorch": Peer("PyTorch", PyTorch, "pytorch"),
     "onnxruntime": Peer("ONNX Runtime", OnnxRuntime, "onnx", ("onnx", "onnxruntime")),
     "openvino": Peer("OpenVINO", OpenVino, "openvino", ("onnx", "openvino")),

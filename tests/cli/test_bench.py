@@ -39,7 +39,10 @@ def test_bench_times_every_layer_on_request(cli, detector, task):
     ]
     assert len(rows) == 2
     for row in rows:
-        assert set(row["layers_ms"]) == set(map(str, range(15)))
+        # In inference, a convolution with pooling fused into it is counted at the pool.
+        missing = set(map(str, range(15))) - set(row["layers_ms"])
+        fused = not task and row["precision"] == "int16"
+        assert {"0", "2"} <= missing <= {"0", "2", "4", "6", "8"} if fused else not missing
         assert min(row["layers_ms"].values()) > 0
 
 

@@ -7,12 +7,13 @@ from halfstep.engine.overlap import ahead, in_background
 
 
 def test_results_keep_their_order_though_later_work_ends_first():
-    second_done = threading.Event()
+    third_done = threading.Event()
 
     def work(item):
-        if item == 0:
-            assert second_done.wait(30)
-        second_done.set()
+        if item == 1:
+            assert third_done.wait(30)
+        if item == 2:
+            third_done.set()
         return -item
 
     assert list(in_background(work, range(5), workers=2)) == [0, -1, -2, -3, -4]

@@ -153,7 +153,8 @@ class ExportedBackend:
 
     def _body(self, reading: Reading) -> Backend | None:
         graph, tensors = fold_batchnorm(reading.graph, reading.tensors)
-        folded = Network(Definition(graph), Weights(tensors)).eval().requires_grad_(False)
+        folded = Network(Definition(graph), Weights(tensors), copy=False)
+        folded.eval().requires_grad_(False)
         nodes, capabilities = find_layers(folded), self._capabilities
         planned_nodes = tuple(
             resolve(node, self._settings(node, reading), capabilities, training=False)

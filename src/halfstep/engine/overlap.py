@@ -4,6 +4,7 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
+from itertools import islice
 from typing import TypeVar
 
 Item = TypeVar("Item")
@@ -13,7 +14,12 @@ Result = TypeVar("Result")
 def in_background(
     work: Callable[[Item], Result], items: Iterable[Item], workers: int = 1
 ) -> Generator[Result, None, None]:
-    """`map`, on other threads, while this one fetches the next items."""
+    """`map`, on other threads, while this one fetches the next items.
+
+    The first is done on this thread, so that a lone item does not wait for another to start.
+    """
+    items = iter(items)
+    yield from map(work, islice(items, 1))
     pending: deque[Future[Result]] = deque()
     with ThreadPoolExecutor(workers, "halfstep") as pool:
         try:
@@ -31,7 +37,8 @@ def ahead(items: Generator[Item, None, None]) -> Generator[Item, None, None]:
     """The same items, each produced on another thread while the one before it is in use."""
     boxed = ([item] for item in items)
     with closing(items), ThreadPoolExecutor(1, "halfstep") as pool:
-        coming: Future[list[Item]] = pool.submit(next, boxed, [])
-        while box := coming.result():
-            coming = pool.submit(next, boxed, [])
+        box: list[Item] = next(boxed, [])
+        while box:
+            coming: Future[list[Item]] = pool.submit(next, boxed, [])
             yield box[0]
+            box = coming.result()

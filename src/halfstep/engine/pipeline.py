@@ -220,10 +220,10 @@ class Pipeline:
                 sum(frame.image.nbytes for frame in frames) > _BATCH_BYTES
             )
             if heavy or len(frames) == self.batch:
-                yield frames, torch.stack(inputs)
+                yield frames, _stacked(inputs)
                 frames, inputs = [], []
         if frames:
-            yield frames, torch.stack(inputs)
+            yield frames, _stacked(inputs)
 
     def _timed(self, jobs: Iterable[Job]) -> Iterator[Job]:
         """A video is decoded in order, as its jobs are made, and that is reading too."""
@@ -238,3 +238,9 @@ class Pipeline:
         frame = job()
         x = None if frame is None else fit(frame.image, self._size, self.definition.preprocessing)
         return frame, x, time.perf_counter() - start
+
+
+def _stacked(inputs: list[Tensor]) -> Tensor:
+    """Keeps them channels-last. NumPy copies without waking PyTorch's threads on this one."""
+    pixels = np.stack([x.permute(1, 2, 0).numpy() for x in inputs])
+    return torch.from_numpy(pixels).permute(0, 3, 1, 2)

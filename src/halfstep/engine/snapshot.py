@@ -18,7 +18,9 @@ def snapshot(model: nn.Module, device: torch.device) -> nn.Module:
     _check_finite(model)
     if type(model) is Network:
         graph, tensors = fold_batchnorm(model.graph, model.state_dict())
-        twin: nn.Module = Network(replace(model.definition, graph=graph), Weights(tensors))
+        borrowed = {each.data_ptr() for each in model.state_dict().values()}
+        own = {key: x.clone() if x.data_ptr() in borrowed else x for key, x in tensors.items()}
+        twin: nn.Module = Network(replace(model.definition, graph=graph), Weights(own), copy=False)
     else:
         twin = _copy_of(model)
         _fold_pairs(twin)

@@ -100,4 +100,4 @@ def folded_product(
     gamma, beta, mean, variance = (each.double() for each in statistics)
     scale = gamma / torch.sqrt(variance + eps)
     shift = beta + scale * (-mean if bias is None else bias.double() - mean)
-    return (weight.double() * scale.view(-1, *[1] * (weight.dim() - 1))).float(), shift.float()
+    return weight.float() * scale.float().view(-1, *[1] * (weight.dim() - 1)), shift.float()

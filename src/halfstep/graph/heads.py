@@ -18,6 +18,10 @@ class Head(Op):
     nms_beta: float | None = None
     """NMS compares IoU - (centre distance² / enclosing diagonal²)^beta. None: plain IoU."""
 
+    def raw_inputs(self, node: Node) -> tuple[str, ...]:
+        """The values that the network has to compute for this head."""
+        return node.inputs
+
 
 def _check_channels(shape: Shape, slots: int, fields: int, classes: int) -> Shape:
     needed = slots * (fields + classes)

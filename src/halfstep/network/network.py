@@ -27,8 +27,10 @@ Step = tuple[str, tuple[str, ...], tuple[str, ...]]
 class Network(nn.Module):
     """Has one child for each node of the graph, under the node's name."""
 
-    def __init__(self, definition: Definition, weights: Weights | None = None) -> None:
-        """Copies `weights` as FP32. The tensors that they lack start fresh."""
+    def __init__(
+        self, definition: Definition, weights: Weights | None = None, *, copy: bool = True
+    ) -> None:
+        """Copies `weights` as FP32, or takes them over. The tensors that they lack start fresh."""
         super().__init__()
         self.definition = definition
         self.seen = weights.seen if weights else 0
@@ -47,7 +49,7 @@ class Network(nn.Module):
         self.register_load_state_dict_pre_hook(_repeat_shared)
 
         tensors = {
-            key: tensor.to(torch.float32, memory_format=torch.contiguous_format, copy=True)
+            key: tensor.to(torch.float32, memory_format=torch.contiguous_format, copy=copy)
             for key, tensor in (weights.tensors if weights else {}).items()
         }
         fresh = fresh_tensors(graph, tensors, definition.recipe.initialization)

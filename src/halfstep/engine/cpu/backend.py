@@ -9,13 +9,12 @@ import torch
 from torch import Tensor, nn
 
 from halfstep.engine.cpu.fusion import fused_schedule
-from halfstep.engine.cpu.products import geometry_of, pack
+from halfstep.engine.cpu.products import pack_products
 from halfstep.engine.cpu.program import Blueprint, Program, Visit
 from halfstep.graph.graph import Graph
 from halfstep.graph.opaque import Opaque
 from halfstep.graph.schedule import schedule
 from halfstep.kernels.cpu import library
-from halfstep.kernels.cpu.tuning import Tuner
 
 _IDLE_PROGRAMS = 4
 # A batch goes through in pieces of about this many input values, which bounds the arena. Past
@@ -35,13 +34,7 @@ class CpuBackend:
         modules: Mapping[str, nn.Module],
     ) -> None:
         """`types` gives each node's storage, and `integer` the products that may use int16."""
-        shapes, tuner = graph.shapes(), Tuner()
-        products = {
-            node.name: pack(node, geometry, shapes[node.inputs[0]], tensors, tuner)
-            for node in graph.needed_for(graph.outputs)
-            if node.name in integer and (geometry := geometry_of(node.op, shapes[node.inputs[0]]))
-        }
-        tuner.save()
+        products = pack_products(graph, tensors, integer)
         exact = [*graph.inputs, *schedule(graph, lambda *_: False).outputs]
         stored = dict(types) | dict.fromkeys(exact, torch.float32)
 

@@ -1,12 +1,12 @@
 """Convolutions and linear layers with their weights packed once."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from halfstep.graph.graph import Node, Op, Shape
+from halfstep.graph.graph import Graph, Node, Op, Shape
 from halfstep.graph.ops import Conv, Linear
 from halfstep.kernels.cpu import abi, library
 from halfstep.kernels.cpu.tuning import Tuner
@@ -21,7 +21,21 @@ class Product:
     """The memory that `call` points to."""
 
 
-def geometry_of(op: Op, shape: Shape) -> Geometry | None:
+def pack_products(
+    graph: Graph, tensors: Mapping[str, Tensor], names: Collection[str]
+) -> dict[str, Product]:
+    """Those of the named nodes that the library can run. They then run at any input size."""
+    shapes, tuner, chosen = graph.shapes(), Tuner(), []
+    # All timing comes first, so that its trial weights are gone before the real ones are made.
+    for node in graph.needed_for(graph.outputs):
+        if node.name in names and (geometry := _geometry(node.op, shapes[node.inputs[0]])):
+            shape = (1, *shapes[node.inputs[0]])
+            chosen.append((node, geometry, shape, tuner.algorithm(geometry, shape)))
+    tuner.save()
+    return {each[0].name: _pack(*each, tensors) for each in chosen}
+
+
+def _geometry(op: Op, shape: Shape) -> Geometry | None:
     """None unless the library computes the whole of `op`."""
     if not isinstance(op, Conv | Linear) or op.norm or len(shape) != 3:
         return None
@@ -32,15 +46,14 @@ def geometry_of(op: Op, shape: Shape) -> Geometry | None:
     return Geometry(shape[0], op.filters, op.kernel, op.stride, op.padding, op.dilation, op.groups)
 
 
-def pack(
-    node: Node, g: Geometry, shape: Shape, tensors: Mapping[str, Tensor], tuner: Tuner
+def _pack(
+    node: Node, g: Geometry, shape: Shape, algorithm: abi.Algorithm, tensors: Mapping[str, Tensor]
 ) -> Product:
-    """`shape` is the input that the algorithm is chosen for. The result runs at any size."""
     op = node.op
     assert isinstance(op, Conv | Linear)
     prefix = f"{node.name}.{'conv' if isinstance(op, Conv) else 'linear'}"
     weight = tensors[f"{prefix}.weight"].reshape(g.filters, -1, *g.kernel)
-    call, packed = library.pack(weight, g, (1, *shape), tuner.algorithm(g, (1, *shape)))
+    call, packed = library.pack(weight, g, shape, algorithm)
     bias = tensors[f"{prefix}.bias"].to(torch.float32, copy=True) if op.bias else None
     call.bias = None if bias is None else bias.data_ptr()
     call.activation = abi.activation(op.activation.function, op.activation.slope)

@@ -47,11 +47,12 @@ class Fragment:
         for node, x in zip(self.inputs, inputs, strict=True):
             values[node] = x.reshape(node.meta["val"].shape).float()
         for node, dead in zip(self.nodes, self._dead, strict=True):
-            args, kwargs = fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
+            call: Any = (node.target, node.args, node.kwargs)
+            target, args, kwargs = fx.node.map_arg(call, values.__getitem__)
             if (name := self.products.get(node)) is not None and name in self.layers:
                 values[node] = self.layers[name](args[0])
             else:
-                values[node] = _ANY_LAYOUT.get(node.target, node.target)(*args, **kwargs)
+                values[node] = _ANY_LAYOUT.get(target, target)(*args, **kwargs)
             for source in dead:
                 del values[source]
         results = fx.node.map_arg(self.outputs, values.__getitem__)

@@ -35,9 +35,9 @@ class Origins:
     def product(self, node: fx.Node) -> str | None:
         """The stock convolution or linear layer that this call is the whole of."""
         name = self.layer(node)
-        module = None if name is None else self._modules[name]
-        if module is None or type(module) is not _PRODUCTS.get(operation(node)):
+        if name is None or type(self._modules[name]) is not _PRODUCTS.get(operation(node)):
             return None
+        module = self._modules[name]
         asked = tuple(arguments(node).get("output_padding") or ())
         own = getattr(module, "output_padding", ())
         padded = getattr(module, "padding_mode", "zeros") != "zeros"

@@ -102,7 +102,7 @@ class Steps:
     ) -> None:
         self._calls = calls  # owns the memory that `_steps` points to
         self._steps = (abi.Step * len(calls))(
-            *((operation, ctypes.addressof(arguments)) for operation, arguments in calls)
+            *(abi.Step(operation, ctypes.addressof(arguments)) for operation, arguments in calls)
         )
         self._isa = _code(isa)
 
