@@ -28,7 +28,7 @@ format: $(VENV)/.tests
 	$(BIN)/clang-format -i native/*.* native/*/* benchmarks/*.cpp
 
 bench: $(VENV)/.peers
-	$(BIN)/python -m benchmarks.inference --data $(DATA)
+	$(BIN)/python -m benchmarks.inference --data $(DATA) --avx2
 	$(BIN)/python -m benchmarks.training --data $(DATA) --avx2
 
 # With the machine's own Python and PyTorch: nothing is installed.

@@ -1,6 +1,7 @@
 """The most int16 arithmetic that this CPU can do, and how much of it an engine asks for."""
 
 import ctypes
+import os
 import subprocess
 import tempfile
 from functools import partial
@@ -26,7 +27,9 @@ def int16_peak(threads: int) -> float:
     with tempfile.TemporaryDirectory() as folder:
         built, source = Path(folder, "peak.so"), Path(__file__).with_suffix(".cpp")
         flags = ["-O2", "-shared", "-fPIC", "-fopenmp", *_FLAGS[library.status().isa]]
-        subprocess.run(["g++", *flags, source, "-o", built], check=True)
+        # The compiler would take the trap that hides AVX-512 for a crash.
+        plain = os.environ | {"LD_PRELOAD": ""}
+        subprocess.run(["g++", *flags, source, "-o", built], check=True, env=plain)
         spin = ctypes.CDLL(str(built)).spin
     spin.restype = ctypes.c_int64
     work = partial(spin, threads, 5_000_000)

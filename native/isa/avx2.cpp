@@ -64,6 +64,7 @@ HS_INLINE void store(Half* p, Floats x, Lanes lanes) {
   const __m128i bits = _mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT);
   if (HS_LIKELY(lanes.count == kLanes))
     return _mm_storeu_si128(reinterpret_cast<__m128i*>(p), bits);
+  if (lanes.count == 4) return _mm_storel_epi64(reinterpret_cast<__m128i*>(p), bits);
   Half values[kLanes];
   _mm_storeu_si128(reinterpret_cast<__m128i*>(values), bits);
   store_first(p, values, lanes.count);

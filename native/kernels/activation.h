@@ -15,9 +15,10 @@ HS_INLINE Floats bounded_exp(Floats x) {
   return series * Floats((((power & 0xff) + 127) & 0xff) << 23);
 }
 
+// For a slope of at most 1.
 struct Leaky {
   float slope;
-  HS_INLINE Floats operator()(Floats x) const { return x > 0 ? x : x * slope; }
+  HS_INLINE Floats operator()(Floats x) const { return max(x * slope, x); }
   HS_INLINE Floats derivative(Floats x) const { return x > 0 ? broadcast(1.f) : broadcast(slope); }
 };
 
@@ -27,7 +28,7 @@ struct AnyFunction {
 
   HS_INLINE Floats operator()(Floats x) const {
     if (activation.function == HS_LINEAR) return x;
-    if (activation.function == HS_LEAKY) return Leaky{activation.slope}(x);
+    if (activation.function == HS_LEAKY) return x > 0 ? x : x * activation.slope;
     if (activation.function == HS_RELU6) return min(broadcast(6.f), max(Floats{}, x));
     const Floats e = bounded_exp(x);
     // tanh(softplus x) = n / (n + 2) with n = e (e + 2)
@@ -36,8 +37,9 @@ struct AnyFunction {
     return activation.function == HS_LOGISTIC ? gate : x * gate;
   }
 
-  // For the functions that `with_activation` has no class for.
+  // For any but the linear function.
   HS_INLINE Floats derivative(Floats x) const {
+    if (activation.function == HS_LEAKY) return Leaky{activation.slope}.derivative(x);
     if (activation.function == HS_RELU6) return (x > 0) & (x < 6) ? broadcast(1.f) : Floats{};
     const Floats e = bounded_exp(x);
     const bool mish = activation.function == HS_MISH;
@@ -51,7 +53,8 @@ struct AnyFunction {
 template <class Body>
 HS_INLINE void with_activation(hs_activation activation, Body body) {
   if (activation.function == HS_LINEAR) return body(Leaky{1});
-  if (activation.function == HS_LEAKY) return body(Leaky{activation.slope});
+  if (activation.function == HS_LEAKY && activation.slope <= 1)
+    return body(Leaky{activation.slope});
   body(AnyFunction{activation});
 }
 

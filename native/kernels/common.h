@@ -105,23 +105,29 @@ Size scratch_bytes(const Kernel& kernel) {
   return arena.used();
 }
 
-// No task's result depends on the thread that takes it, so runs repeat bit for bit.
+// Each thread starts on its own run of tasks, so it meets the part of the image that it wrote in
+// the layer before, and then helps the others. No task's result depends on the thread that takes
+// it, so runs repeat bit for bit.
 template <class Kernel>
 void run_tasks(const Kernel& kernel, int threads, char* workspace) {
+  constexpr int kMostQueues = 64;
+  struct alignas(kCacheLine) Queue {
+    int next, end;
+  } queues[kMostQueues];
   const Size bytes = scratch_bytes(kernel);
-  const int tasks = kernel.tasks();
-  int next = threads;
+  const int tasks = kernel.tasks(), count = min(min(threads, tasks), kMostQueues);
+  for (int i = 0; i < count; ++i)
+    queues[i] = {share(tasks, count, i).begin, share(tasks, count, i).end};
 #pragma omp parallel num_threads(threads) if (tasks > 1)
   {
-    Arena arena(workspace + omp_get_thread_num() * bytes);
+    const int thread = omp_get_thread_num();
+    Arena arena(workspace + thread * bytes);
     const auto scratch = kernel.scratch(arena);
-    // The first tasks go by thread number, so a thread meets again the data that it last wrote.
-    for (int task = omp_get_thread_num(); task < min(threads, tasks);
-         task += omp_get_num_threads()) {
-      kernel.run(task, scratch);
-    }
-    for (int task; (task = __atomic_fetch_add(&next, 1, __ATOMIC_RELAXED)) < tasks;) {
-      kernel.run(task, scratch);
+    for (int i = 0; i < count; ++i) {
+      Queue& queue = queues[(thread + i) % count];
+      for (int task; (task = __atomic_fetch_add(&queue.next, 1, __ATOMIC_RELAXED)) < queue.end;) {
+        kernel.run(task, scratch);
+      }
     }
   }
 }

@@ -92,7 +92,7 @@ class DepthwiseConv {
     const hs_window w = conv_.window;
     const int width = conv_.output.width, height = conv_.output.height;
     const bool transposed = conv_.transposed;
-    const Lanes lanes(in.channels - c);
+    const Lanes lanes = writer.lanes();
     const float* weights =
         static_cast<const float*>(conv_.packed) + c / kLanes * PackFloat::vector_stride(conv_);
     // Transposed, outputs one stride apart use the same taps on adjacent inputs.

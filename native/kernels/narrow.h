@@ -143,7 +143,7 @@ class NarrowConv {
               if (conv_.pooled) {
                 write_pooled(writer, line, some, sums + lane, scratch.peaks + filter + lane);
               } else {
-                write_run<kPanel>(writer, line.begin + x, some.size(), sums + lane);
+                write_run<kPanel, false>(writer, line.begin + x, some.size(), sums + lane);
               }
             }
           });

@@ -6,7 +6,8 @@
 namespace {
 
 // Writes one vector of channels, for any number of pixels.
-template <class T, class Function>
+// `Whole` promises that the channels fill the vector.
+template <class T, class Function, bool Whole = false>
 class ChannelWriter {
  public:
   HS_INLINE ChannelWriter(const hs_conv& conv, Function function, int channel)
@@ -19,13 +20,15 @@ class ChannelWriter {
         output_pitch_(conv.output.pitch),
         residual_pitch_(conv.residual.pitch) {}
 
+  HS_INLINE Lanes lanes() const { return Whole ? Lanes(kLanes) : lanes_; }
+
   HS_INLINE void write(Size pixel, Floats sum) const {
     Floats value = function_(sum + bias_);
     if (residual_) {
-      value += load(residual_ + pixel * residual_pitch_, lanes_);
-      if (after_.function != HS_LINEAR) value = Leaky{after_.slope}(value);
+      value += load(residual_ + pixel * residual_pitch_, lanes());
+      if (after_.function != HS_LINEAR) value = value > 0 ? value : value * after_.slope;
     }
-    store(output_ + pixel * output_pitch_, value, lanes_);
+    store(output_ + pixel * output_pitch_, value, lanes());
   }
 
   // A panel's stores are one cache line apiece, far apart: no hardware prefetcher follows them.
@@ -46,13 +49,18 @@ class ChannelWriter {
 
 // Consecutive pixels, from sums that lie `Stride` apart. By value and out of line, or every store
 // would make the compiler read the writer's fields again.
-template <int Stride, class Writer>
+template <int Stride, bool Prefetch = true, class Writer>
 __attribute__((noinline)) void write_run(const Writer writer, Size first, int count,
                                          const float* sums) {
-  for (Size pixel = first; pixel < first + count; ++pixel, sums += Stride) {
-    writer.prefetch(pixel + 16);
-    writer.write(pixel, load(sums));
+  Size pixel = first;
+  for (; pixel + 4 <= first + count; pixel += 4, sums += 4 * Stride) {
+    HS_UNROLL
+    for (int i = 0; i < 4; ++i) {
+      if (Prefetch) writer.prefetch(pixel + i + 16);
+      writer.write(pixel + i, load(sums + i * Stride));
+    }
   }
+  for (; pixel < first + count; ++pixel, sums += Stride) writer.write(pixel, load(sums));
 }
 
 // Unlike the instruction, it passes on a NaN in either place.
@@ -61,6 +69,17 @@ HS_INLINE Floats larger(Floats a, Floats b) { return a == a ? max(a, b) : a; }
 // Calls `body` with a function from a first channel to its ChannelWriter.
 template <class Body>
 HS_INLINE void with_writers(const hs_conv& conv, Body body) {
+  // The usual case, without AVX2's test for a ragged vector before every load and store.
+  if constexpr (kLanes == 8) {
+    const hs_activation activation = conv.activation;
+    const float slope = activation.function == HS_LINEAR ? 1 : activation.slope;
+    if (conv.output.type == HS_FLOAT16 && conv.output.channels % kLanes == 0 &&
+        activation.function <= HS_LEAKY && slope <= 1) {
+      return body([&](int channel) HS_LAMBDA {
+        return ChannelWriter<Half, Leaky, true>(conv, {slope}, channel);
+      });
+    }
+  }
   with_type(conv.output, [&](auto element) {
     with_activation(conv.activation, [&](auto function) {
       body([&](int channel) HS_LAMBDA {

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from halfstep.engine.backend import Backend, Visit
+from halfstep.kernels.cpu.self_check import without_onednn
 
 
 @dataclass(frozen=True)
@@ -65,7 +66,7 @@ def first_mismatch(
         errors[name] = relative_error(trace[name], expected)
         return expected.clone().copy_(trace[name]) if errors[name] <= tolerance else None
 
-    with visiting(reference, trace, compare):
+    with visiting(reference, trace, compare), without_onednn():
         reference(_fresh(x))
     return next((Mismatch(*item) for item in errors.items() if not item[1] <= tolerance), None)
 

@@ -2,8 +2,9 @@
 
 import threading
 from collections import deque
-from collections.abc import Collection, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Mapping
+from functools import partial
+from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -15,6 +16,8 @@ from halfstep.graph.graph import Graph
 from halfstep.graph.opaque import Opaque
 from halfstep.graph.schedule import schedule
 from halfstep.kernels.cpu import library
+
+T = TypeVar("T")
 
 _IDLE_PROGRAMS = 4
 # A batch goes through in pieces of about this many input values, which bounds the arena. Past
@@ -53,20 +56,16 @@ class CpuBackend:
         self._lock = threading.Lock()
 
     def __call__(self, x: Tensor) -> tuple[Tensor, ...]:
-        results = []
-        for piece in (x,) if self._whole else x.split(max(1, _PIECE // x[0].numel())):
-            with self._program_for(piece) as (program, dense):
-                results.append(program(dense))
-        return (
-            results[0] if len(results) == 1 else tuple(map(torch.cat, zip(*results, strict=True)))
-        )
+        images = max(1, _PIECE * len(x) // x.numel())
+        if self._whole or len(x) <= images:
+            return self._with_program(x, Program.__call__)
+        results = [self._with_program(piece, Program.__call__) for piece in x.split(images)]
+        return tuple(map(torch.cat, zip(*results, strict=True)))
 
     def trace(self, x: Tensor, visit: Visit) -> None:
-        with self._program_for(x) as (program, dense):
-            program.trace(dense, visit)
+        self._with_program(x, partial(Program.trace, visit=visit))
 
-    @contextmanager
-    def _program_for(self, x: Tensor) -> Iterator[tuple[Program, Tensor]]:
+    def _with_program(self, x: Tensor, use: Callable[[Program, Tensor], T]) -> T:
         planar = x.dim() != 4 or not x.is_contiguous(memory_format=torch.channels_last)
         key = (x.shape, planar)
         with self._lock:
@@ -75,6 +74,7 @@ class CpuBackend:
                 self._idle.remove(entry)
         entry = entry or (key, Program(self._blueprint, x.shape, planar))
         x = x.float()
-        yield entry[1], x.contiguous() if planar else x
+        result = use(entry[1], x.contiguous() if planar else x)
         with self._lock:
             self._idle.append(entry)
+        return result

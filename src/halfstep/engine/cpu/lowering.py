@@ -45,8 +45,11 @@ def lower(step: Step, views: Mapping[str, Tensor], product: Product | None) -> l
     return None
 
 
-def to_planes(view: Tensor, result: Tensor) -> Call:
-    return Operation.TO_PLANES, abi.Map(image(view), abi.image(result), factor=1)
+def to_planes(view: Tensor) -> abi.Map:
+    """It lacks only the address of its result."""
+    planes = abi.image(view)
+    planes.data, planes.type = None, abi.TYPES[torch.float32]
+    return abi.Map(image(view), planes, factor=1)
 
 
 def _alike(a: Tensor, b: Tensor) -> bool:

@@ -32,6 +32,8 @@ def pack_products(
             shape = (1, *shapes[node.inputs[0]])
             chosen.append((node, geometry, shape, tuner.algorithm(geometry, shape)))
     tuner.save()
+    # Packing makes a passing copy, which for the largest should not come on top of all the rest.
+    chosen.sort(key=lambda each: -each[1].channels * each[1].filters)
     return {each[0].name: _pack(*each, tensors) for each in chosen}
 
 

@@ -14,6 +14,7 @@ from halfstep.engine.cpu.products import Product
 from halfstep.graph.graph import Graph
 from halfstep.graph.schedule import Schedule, Step
 from halfstep.kernels.cpu import abi, library
+from halfstep.kernels.cpu.abi import Operation
 
 Visit = Callable[[str, Tensor], object]
 
@@ -44,19 +45,37 @@ class Program:
         self._work = [(step, self._lower(step)) for step in steps]
         self._readers = self._direct_readers(planar)
 
+        # Native outputs leave the arena in the last native call, for tensors made at each call.
+        self._exports = {
+            name: to_planes(view)
+            for name in outputs
+            if (view := self._views[name]).dim() == 4 and view.dtype in abi.TYPES
+        }
+        work = [
+            *self._work,
+            (steps[-1], [(Operation.TO_PLANES, e) for e in self._exports.values()]),
+        ]
         self._stages: list[Callable[[], object]] = []
-        for native, run in groupby(self._work, key=lambda work: work[1] is not None):
+        for native, run in groupby(work, key=lambda each: each[1] is not None):
             if native:
                 self._stages.append(self._steps([call for _, calls in run for call in calls or ()]))
             else:
                 self._stages += [partial(self._run_module, step) for step, _ in run]
 
     def __call__(self, x: Tensor) -> tuple[Tensor, ...]:
+        outputs = self._blueprint.schedule.outputs
+        results = {
+            name: torch.empty(self._views[name].shape, dtype=torch.float32, device="cpu")
+            for name in outputs
+        }
+        for name, export in self._exports.items():
+            export.output.data = results[name].data_ptr()
         self._feed(x)
         for stage in self._stages:
             stage()
-        views = [self._views[name] for name in self._blueprint.schedule.outputs]
-        return tuple(map(self._export, views))
+        for name in results.keys() - self._exports.keys():
+            results[name].copy_(self._views[name])
+        return tuple(results[name] for name in outputs)
 
     def trace(self, x: Tensor, visit: Visit) -> None:
         self._feed(x)
@@ -97,10 +116,3 @@ class Program:
     def _run_module(self, step: Step) -> None:
         inputs = [self._views[name] for name in step.node.inputs]
         self._views[step.output].copy_(self._blueprint.modules[step.node.name](*inputs))
-
-    def _export(self, view: Tensor) -> Tensor:
-        result = torch.empty(view.shape, dtype=torch.float32, device="cpu")
-        if view.dim() != 4 or view.dtype not in abi.TYPES:
-            return result.copy_(view)
-        self._steps([to_planes(view, result)])()
-        return result

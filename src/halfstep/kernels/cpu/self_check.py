@@ -1,5 +1,7 @@
 """Compares the kernels with PyTorch on the user's own CPU before their first use."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
 
 import torch
@@ -31,10 +33,27 @@ def unsupported(geometry: Geometry) -> str | None:
     return now.reason if now.isa is None else _mismatch(now.isa)
 
 
+@contextmanager
+def without_onednn() -> Iterator[None]:
+    """For a pass that runs once. oneDNN would copy each weight, and keep code for each shape."""
+    before = torch._C._get_mkldnn_enabled()
+    torch._C._set_mkldnn_enabled(False)
+    try:
+        yield
+    finally:
+        if before:  # Of two threads that overlap here, the second must not leave it off.
+            torch._C._set_mkldnn_enabled(True)
+
+
 @cache
 def _mismatch(isa: str) -> str | None:
     # The first use may come in the middle of someone's forward pass or trace.
-    with _disable_current_modes(), torch.autocast("cpu", enabled=False), torch.no_grad():
+    with (
+        _disable_current_modes(),
+        torch.autocast("cpu", enabled=False),
+        torch.no_grad(),
+        without_onednn(),
+    ):
         error = torch.stack([e for case in _CASES for e in _errors(*case)]).max().item()
     if error <= _TOLERANCE:
         return None
