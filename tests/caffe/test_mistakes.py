@@ -172,14 +172,14 @@ def test_a_blob_outside_fp16_stays_fp32_and_is_named(small, tmp_path):
     assert halfstep.load(small[0], tmp_path / "net.caffemodel").norm.norm.running_var[0] == 1e6
 
 
-def test_without_protobuf_the_message_names_the_extra(small):
+def test_without_protobuf_the_message_says_what_to_install(small):
     code = (
         "import sys; sys.modules['google.protobuf'] = None; from halfstep.cli.main import main; "
         "sys.exit(main(['caffe', 'time', '-model', sys.argv[1]]))"
     )
     result = subprocess.run([sys.executable, "-c", code, small[0]], capture_output=True, text=True)
     assert result.returncode == 2
-    assert "halfstep[caffe]" in result.stderr
+    assert "pip install protobuf" in result.stderr
 
 
 def test_every_spelling_of_the_text_format(tmp_path):

@@ -119,7 +119,7 @@ def test_coco_ap_without_detections_is_zero():
 def test_coco_ap_says_what_to_install(monkeypatch):
     for name in ("faster_coco_eval", "pycocotools.coco"):
         monkeypatch.setitem(sys.modules, name, None)
-    with pytest.raises(HalfstepError, match=r"pip install 'halfstep\[coco\]'"):
+    with pytest.raises(HalfstepError, match=r"pip install faster-coco-eval"):
         CocoScorer(1)
 
 

@@ -35,7 +35,7 @@ def _library() -> tuple[Any, Any]:
     except ImportError:
         raise HalfstepError(
             "COCO AP needs faster-coco-eval or pycocotools, and neither is installed. "
-            "Run: pip install 'halfstep[coco]'"
+            "Run: pip install faster-coco-eval"
         ) from None
 
 

@@ -51,7 +51,7 @@ class Database:
         except ImportError:
             raise HalfstepError(
                 f"{file}: reading it needs the lmdb library. Install it with "
-                "`pip install 'halfstep[caffe]'`."
+                "`pip install lmdb`."
             ) from None
         self.path = file.parent if file.name == _FILE else file
         self.version = version

@@ -55,7 +55,7 @@ def _classes() -> dict[str, Any]:
     except ImportError:
         raise HalfstepError(
             "Caffe's files need the protobuf library. Install it with "
-            "`pip install 'halfstep[caffe]'`."
+            "`pip install protobuf`."
         ) from None
 
     file = descriptor_pb2.FileDescriptorProto(name="halfstep.proto", package=_PACKAGE)
