@@ -280,6 +280,10 @@ class Feed:
     """Whether every box counts as one of the first class."""
     batch: int = 1
     shuffle: bool = False
+    unscaled: bool = False
+    """Whether the input is cut from its images as they are stored, whatever their size."""
+    unread: tuple[str, ...] = ()
+    """Further layers that feed the model at the same time. Without them it is incomplete."""
 
 
 @dataclass(frozen=True, kw_only=True)

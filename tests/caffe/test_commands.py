@@ -1,5 +1,6 @@
 """`halfstep caffe`, and the other commands on Caffe's files."""
 
+import math
 import os
 import re
 import signal
@@ -50,6 +51,7 @@ def test_a_resumed_run_ends_where_the_whole_one_does(lmdb_case, cli):
     edit("solver.prototxt", "max_iter: 3", "max_iter: 6 snapshot: 1")
     train(cli, "-weights", "before.caffemodel", "-precision", "fp32")
     whole = tensors("snap_iter_6.caffemodel")
+    Path("snap_iter_6.caffemodel").unlink()
     log = train(cli, "-snapshot", "snap_iter_1.solverstate", "-precision", "fp32")
     assert re.findall(r"Iteration (\d), lr", log) == list("12345")
     torch.testing.assert_close(tensors("snap_iter_6.caffemodel"), whole, rtol=0, atol=0)
@@ -67,6 +69,7 @@ def test_a_resumed_run_ends_where_the_whole_one_does(lmdb_case, cli):
 def test_an_fp16_run_says_what_its_snapshots_hold(lmdb_case, cli, solver, flags, said, dtype):
     edit("train_val.prototxt", new=HALF)
     edit("solver.prototxt", new=f"{solver}\n")
+    Path("snap_iter_3.caffemodel").unlink()
     log = train(cli, "-weights", "before.caffemodel", *flags)
     assert f"Snapshots hold {said} weights" in log
     assert re.search(r"Precision: (pure-)?fp16", log)
@@ -91,6 +94,20 @@ def test_signals_have_their_effects(lmdb_case, cli, monkeypatch, number, flags, 
     monkeypatch.setattr(Learner, "learn", learn)
     log = train(cli, *flags, code=code)
     assert re.findall(r"snap_iter_(\d)\.solverstate", log) == list(map(str, snapshots))
+
+
+def test_snapshots_with_five_blobs_are_not_said_to_open_in_bvlc_caffe(lmdb_case, cli):
+    norm = 'type: "BatchNorm" batch_norm_param { scale_bias: true }'
+    edit("train_val.prototxt", 'type: "ReLU"', norm)
+    assert "BVLC Caffe does not read" in train(cli)
+
+
+def test_glogs_flags_are_reported_and_passed_over(lmdb_case, cli):
+    words = ("-log_dir", "logs", "train", "-logtostderr", "-solver", "solver.prototxt", "--v=2")
+    result = cli("caffe", *words)
+    assert result.code == 0, result.err
+    assert re.findall(r"(\S+) has no effect", result.err) == ["-log_dir", "-logtostderr", "--v"]
+    train(cli, "-log_folder", "logs", code=2)
 
 
 def test_a_solverstate_of_another_solver_type_is_refused(lmdb_case, cli):
@@ -123,6 +140,16 @@ def test_time_accounts_for_every_layer(lmdb_case, cli, phase):
         assert float(times["c1"]) > 0
         total = re.search(rf"Average {word.title()} pass: (\S+) ms\.", result.err)[1]
         assert sum(map(float, times.values())) == pytest.approx(float(total), rel=1e-4)
+
+
+def test_time_takes_weights(lmdb_case, cli):
+    def loss(*flags):
+        result = cli("caffe", "time", "-model", "train_val.prototxt", "-iterations", 1, *flags)
+        assert result.code == 0, result.err
+        return re.search(r"Initial loss: (\S+)", result.err)[1]
+
+    # The net's fillers are zeros, which make its three classes equally likely.
+    assert loss() == f"{math.log(3):g}" != loss("-weights", "before.caffemodel")
 
 
 def test_time_runs_a_detectors_loss(models, cli, tmp_path):

@@ -103,6 +103,21 @@ def test_all_unsupported_layers_are_listed_at_once(prototxt, cli):
     assert ":3: type 'Python' in rpn, more" in message
 
 
+def test_the_list_has_the_other_phases_and_nets_once_a_needed_layer_is_missing(tmp_path):
+    extra = 'layer { name: "%s" type: "Python" include { phase: %s } }\n'
+    (tmp_path / "test.prototxt").write_text(NET + extra % ("scorer", "TEST"))
+    (tmp_path / "solver.prototxt").write_text(
+        'train_net: "net.prototxt" test_net: "test.prototxt" test_iter: 1 lr_policy: "fixed"'
+    )
+    (tmp_path / "net.prototxt").write_text(NET + extra % ("sampler", "TRAIN"))
+    halfstep.load(tmp_path / "net.prototxt")
+    with pytest.raises(HalfstepError, match="'Python' in sampler, scorer\n"):
+        halfstep.load(tmp_path / "solver.prototxt")
+    (tmp_path / "net.prototxt").write_text(NET + extra % ("a", "TRAIN") + extra % ("b", "TEST"))
+    with pytest.raises(HalfstepError, match="'Python' in b, a\n"):
+        halfstep.load(tmp_path / "net.prototxt")
+
+
 def test_a_shape_mismatch_names_the_layer(small, tmp_path):
     with pytest.raises(HalfstepError, match=r"layer fc has 5x36 values in blob 0.* needs 7x36"):
         halfstep.load(edited(tmp_path, "num_output: 5", "num_output: 7"), small[1])

@@ -1,4 +1,4 @@
-"""Every public net loads, and each that has a loss takes a step as it is written."""
+"""Every public net loads unedited, and each with a loss takes a step on two random images."""
 
 import re
 from dataclasses import replace
@@ -11,7 +11,7 @@ from halfstep.data.loader import Batch
 from halfstep.formats.reading import read
 from halfstep.graph.classes import class_count
 from halfstep.graph.heads import heads_of
-from halfstep.recipe import Schedule, Solver
+from halfstep.recipe import Schedule
 from halfstep.training.learner import Learner
 from tests.conftest import SHARED
 
@@ -21,6 +21,16 @@ ROOT = SHARED / "data" / "caffe"
 # This one names a net that its authors generate.
 WITHOUT_NET = ROOT / "mobilenet-ssd" / "solver_train.prototxt"
 FILES = sorted(set(ROOT.rglob("*.prototxt")) - set(ROOT.rglob("labelmap*")) - {WITHOUT_NET})
+# By a part of the path. The others are for ImageNet.
+CLASSES = {
+    **dict.fromkeys(("WIDER_FACE", "yufacedetectnet"), 1),
+    **dict.fromkeys(("mtcnn", "mask-ssd"), 2),
+    **dict.fromkeys(("/lenet", "cifar10"), 10),
+    "dendrites": 11,
+    "mobilenet-ssd": 20,
+    "coco": 80,
+    "yoloface": 18 * 7 * 7,  # Its head is not in the net.
+}
 
 
 def short(path):
@@ -30,7 +40,8 @@ def short(path):
 @pytest.mark.parametrize("path", FILES, ids=short)
 def test_it_loads(path):
     definition, _ = read(path)
-    assert class_count(definition.graph) >= 1
+    classes = next((count for part, count in CLASSES.items() if part in short(path)), 1000)
+    assert class_count(definition.graph) == classes
     if "fp16" in path.name:
         assert "fp16" in definition.policy.base
 
@@ -52,9 +63,7 @@ def trains(path):
 def test_it_takes_a_step(path):
     net = halfstep.load(path)
     # One pass of two images. Some schedules start at a rate of 0.
-    written = net.definition.recipe
-    recipe = replace(written, batch=2, subdivisions=1, solver=written.solver or Solver())
-    recipe = replace(recipe, schedule=Schedule(rate=1e-3))
+    recipe = replace(net.definition.recipe, batch=2, subdivisions=1, schedule=Schedule(rate=1e-3))
     shape = next(iter(net.graph.inputs.values()))
     images = torch.randn(2, *shape) * 50 * net.definition.preprocessing.scale
     if heads_of(net.graph):
@@ -73,6 +82,7 @@ def test_it_takes_a_step(path):
     assert not all(map(torch.equal, trained, before))
     plan = learner.stepper.plan
     if "fp16" in path.name:
-        assert plan.summary().count("fp16") >= 2
+        products = [layer.resolved for layer in plan.layers if layer.kind == "Conv"]
+        assert {(each.forward_type, each.backward_type) for each in products} == {("fp16", "fp16")}
     exact = ("PriorBox", "JoinPriors", "MultiBoxLoss", "Ssd", "CrossEntropy")
     assert {str(layer.resolved) for layer in plan.layers if layer.kind in exact} == {"fp32"}

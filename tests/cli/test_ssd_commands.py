@@ -1,9 +1,11 @@
+import re
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 from halfstep.data.images import write_image
+from halfstep.training.learner import Learner
 from tests.data.databases import annotated, write_database
 from tests.formats.ssds import BODY, DATA, EVALUATE, LOSS, NAMES, OUTPUT
 
@@ -52,6 +54,34 @@ def test_an_fp16_detector_learns_from_its_own_databases(cli):
     best = cli("predict", run["weights"], "blue.png", "--json").json[0]["detections"][0]
     assert (best["class_id"], best["name"]) == (1, "blue")
     assert best["box"] == pytest.approx([8, 8, 17, 17], abs=1.5)
+
+
+@pytest.mark.usefixtures("squares")
+def test_caffe_train_numbers_other_data_by_the_nets_label_map(cli, monkeypatch):
+    write_database(Path("other/data/train_lmdb"), [annotated(*square(1, 0, 0))])
+    Path("other/data/labelmap.prototxt").write_text(
+        'item { name: "blue" label: 1 } item { name: "red" label: 2 }'
+    )
+    Path("solver.prototxt").write_text(SOLVER.replace("max_iter: 120", "max_iter: 1"))
+    classes = []
+
+    def learn(self, batch, original=Learner.learn):
+        classes.extend(batch.targets[:, 0, 4].tolist())
+        return original(self, batch)
+
+    monkeypatch.setattr(Learner, "learn", learn)
+    result = cli("caffe", "train", "-solver", "solver.prototxt", "-data", "other/data/train_lmdb")
+    assert (result.code, classes) == (0, [1] * 4), result.err
+
+
+@pytest.mark.usefixtures("squares")
+@pytest.mark.parametrize("shown", [False, True])
+def test_a_solver_may_ask_for_the_ap_of_each_class(cli, shown):
+    solver = SOLVER.replace("max_iter: 120", f"max_iter: 1 show_per_class_result: {shown}")
+    Path("solver.prototxt").write_text(solver)
+    log = cli("caffe", "train", "-solver", "solver.prototxt").err
+    assert "detection_eval = " in log
+    assert re.findall(r"class(\d): \S+ \((\w+)\)", log) == [("1", "red"), ("2", "blue")] * shown
 
 
 @pytest.mark.parametrize("precision", ["fp32", "fp16", "auto"])

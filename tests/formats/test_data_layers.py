@@ -43,7 +43,7 @@ def test_the_first_bounded_measure_decides_alone(read):
 def test_old_nets_give_the_transform_beside_the_source(read):
     layer = read("data_param { batch_size: 1 scale: 0.5 crop_size: 9 mirror: true }", "Data")
     assert (layer.shape, layer.augmentation.flip) == ((3, 9, 9), True)
-    assert (layer.preprocessing.scale, layer.preprocessing.fit) == (0.5, "none")
+    assert (layer.preprocessing.scale, layer.feed.unscaled) == (0.5, True)
 
 
 def test_random_sizes_become_their_middle_outside_training(read):

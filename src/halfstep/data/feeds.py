@@ -9,7 +9,7 @@ from halfstep.data.lmdb_sets import read_lmdb
 from halfstep.data.locate import Locator, surroundings
 from halfstep.data.names import renumbered
 from halfstep.data.samples import DataSet, DetectionSet
-from halfstep.errors import HalfstepError
+from halfstep.errors import HalfstepError, some_of
 from halfstep.formats.caffe.label_map import read_label_map
 from halfstep.formats.caffe.paths import find_file, search_folders
 from halfstep.recipe import Feed
@@ -17,6 +17,12 @@ from halfstep.recipe import Feed
 
 def open_feed(feed: Feed, names: Sequence[str] | None = None) -> DataSet:
     """The feed's samples, their classes numbered as in `names` if those are given."""
+    if feed.unread:
+        raise HalfstepError(
+            f"layer {some_of(feed.unread)}: it feeds the net beside the layer for {feed.source}, "
+            "and Halfstep reads one data layer in a phase. Keep each image with its class in one "
+            "layer, or feed the net from Python, with halfstep.prepare."
+        )
     folder = Path(feed.folder)
     source = find_file(feed.source, folder)
     if source is None:
@@ -36,5 +42,5 @@ def open_feed(feed: Feed, names: Sequence[str] | None = None) -> DataSet:
     if feed.agnostic and isinstance(dataset, DetectionSet):
         samples = [replace(sample, classes=sample.classes * 0) for sample in dataset.samples]
         dataset = DetectionSet(tuple(names or ["object"]), samples)
-    dataset = replace(dataset, split=source.name, in_order=not feed.shuffle)
+    dataset = replace(dataset, split=source.name, in_order=not feed.shuffle, unscaled=feed.unscaled)
     return renumbered(dataset, names, source) if names else dataset

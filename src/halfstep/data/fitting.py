@@ -1,6 +1,6 @@
 """From an image of any size to a network's input, and back."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -10,12 +10,17 @@ from torch import Tensor
 from halfstep.data.images import with_channels
 from halfstep.data.levels import from_unit_range, standardize
 from halfstep.data.resizing import padded, resized, size_when_fitted
-from halfstep.data.samples import Image, Size
+from halfstep.data.samples import DataSet, Image, Size
 from halfstep.recipe import Preprocessing
 
 LETTERBOX_GREY = 0.5
 _STRIP = 32
 """Rows resized at a time, few enough for their floats to stay in the CPU's cache."""
+
+
+def preprocessing_for(dataset: DataSet, preprocessing: Preprocessing) -> Preprocessing:
+    """A model's preprocessing, as it applies to the images of this data set."""
+    return replace(preprocessing, fit="none", canvas=None) if dataset.unscaled else preprocessing
 
 
 def fit(image: Image, size: Size, preprocessing: Preprocessing) -> Tensor:

@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import chain, islice
 from random import Random
 
@@ -19,7 +19,7 @@ from halfstep.data.augment.classifier import ClassifierAugmenter, leaves_images_
 from halfstep.data.augment.detector import DetectorAugmenter
 from halfstep.data.augment.windows import WindowAugmenter
 from halfstep.data.cache import DEFAULT_BUDGET, ImageCache
-from halfstep.data.fitting import fit_batch
+from halfstep.data.fitting import fit_batch, preprocessing_for
 from halfstep.data.images import single_threaded_opencv, with_channels
 from halfstep.data.levels import from_unit_range, in_unit_range, standardize
 from halfstep.data.samples import ClassificationSet, DataSet, DetectionSet, Image, Size
@@ -76,11 +76,14 @@ class Loader:
         pin_memory: bool = False,
         cache_bytes: int = DEFAULT_BUDGET,
     ) -> None:
+        if dataset.unscaled and augmentation.windowing:
+            windowing = replace(augmentation.windowing, fit="none", canvas=None)
+            augmentation = replace(augmentation, windowing=windowing)
         self._dataset = dataset
         self._shape = shape
         self._batch = batch
         self._augmentation = augmentation
-        self._preprocessing = preprocessing
+        self._preprocessing = preprocessing_for(dataset, preprocessing)
         self._seed = seed
         self._iterations = iterations
         self._gpu = torch.cuda.current_device() if pin_memory else None

@@ -66,6 +66,8 @@ class DetectionSet:
     """What its source calls this part."""
     in_order: bool = False
     """Whether training takes the samples as they come, instead of shuffling them."""
+    unscaled: bool = False
+    """Whether the images were made for the model, which cuts its input straight from them."""
 
     def __len__(self) -> int:
         return len(self.samples)
@@ -81,6 +83,8 @@ class ClassificationSet:
     """What its source calls this part."""
     in_order: bool = False
     """Whether training takes the samples as they come, instead of shuffling them."""
+    unscaled: bool = False
+    """Whether the images were made for the model, which cuts its input straight from them."""
 
     def __len__(self) -> int:
         return len(self.labels)

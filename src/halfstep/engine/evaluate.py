@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from halfstep.data.fitting import preprocessing_for
 from halfstep.data.samples import ClassificationSet, DataSet, DetectionSet
 from halfstep.detection.coco import CocoScorer
 from halfstep.detection.pascal import PascalMatches, in_pixels
@@ -242,6 +243,8 @@ def _pipeline_for(engine: Runner, dataset: DataSet) -> Pipeline:
         )
     if not len(dataset):
         raise HalfstepError("the data set has no images to score. Choose another split.")
+    preprocessing = preprocessing_for(dataset, pipeline.definition.preprocessing)
+    pipeline.definition = replace(pipeline.definition, preprocessing=preprocessing)
     return pipeline
 
 

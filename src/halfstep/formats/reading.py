@@ -8,6 +8,7 @@ from halfstep.errors import HalfstepError, warn
 from halfstep.files import StrPath
 from halfstep.formats.builtin import BUILTIN
 from halfstep.formats.caffe.caffemodel import matched, read_caffemodel
+from halfstep.formats.caffe.net import Hints
 from halfstep.formats.caffe.prototxt import is_solver, model_of, read_prototxt
 from halfstep.formats.caffe.solver import named_weights
 from halfstep.formats.caffe.text import Text
@@ -36,15 +37,14 @@ def read(
 
     `sample` is the input's shape for a model that leaves it to its data.
     """
-    prototxt = (
-        read_prototxt(model) if _suffix(model) in _PROTOTXT and Path(model).is_file() else None
-    )
+    prototxt = _prototxt(model)
     caffemodels = _caffemodels(weights, prototxt)
     layers = {name: blobs for path in caffemodels for name, blobs in read_caffemodel(path).items()}
     saved = read_model(weights) if weights and _suffix(weights) == ".safetensors" else None
     if prototxt:
-        sample = sample or (saved and next(iter(saved[0].graph.inputs.values())))
-        cfg, stored = Cfg(model_of(prototxt, layers, sample).definition), None
+        hints = _hints_from(saved[0] if saved else None)
+        hints = replace(hints, sample=sample or hints.sample)
+        cfg, stored = Cfg(model_of(prototxt, layers, hints).definition), None
     else:
         cfg, stored = _read_definition(model)
     definition = cfg.definition
@@ -71,6 +71,26 @@ def read(
             warn(f"{model}: resized from {class_count(definition.graph)} classes to {classes}.")
         definition = replace(definition, graph=graph, names=())
     return definition, stored and _fitting(stored, definition.graph, weights or model)
+
+
+def read_without_weights(model: StrPath, like: Definition | None = None) -> Definition:
+    """Opens none that the model names. What it leaves to its weights or data is as in `like`."""
+    if prototxt := _prototxt(model):
+        return model_of(prototxt, {}, _hints_from(like)).definition
+    return _read_definition(model)[0].definition
+
+
+def _prototxt(model: StrPath) -> Text | None:
+    return read_prototxt(model) if _suffix(model) in _PROTOTXT and Path(model).is_file() else None
+
+
+def _hints_from(earlier: Definition | None) -> Hints:
+    if earlier is None:
+        return Hints()
+    return Hints(
+        blob_counts={layer.name: len(layer.tensors) for layer in earlier.layout},
+        sample=next(iter(earlier.graph.inputs.values())),
+    )
 
 
 def _suffix(path: StrPath) -> str:

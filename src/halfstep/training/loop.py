@@ -12,6 +12,7 @@ from halfstep.data.samples import DataSet, DetectionSet
 from halfstep.errors import HalfstepError
 from halfstep.graph.graph import Graph
 from halfstep.graph.heads import heads_of
+from halfstep.graph.ops import describe
 from halfstep.training.interruption import Interrupted, StopRequest, deferred_signals
 from halfstep.training.learner import Learner, Lesson
 
@@ -27,6 +28,12 @@ class Step:
 
 
 def check_task(graph: Graph, dataset: DataSet) -> None:
+    name, shape = next(iter(graph.inputs.items()))
+    if len(shape) != 3:
+        raise HalfstepError(
+            f"the model's input {name!r} takes {describe(shape) or 1} values a sample, and a data "
+            "set gives images. Give it channels, a height and a width, or feed it from Python."
+        )
     detects = bool(heads_of(graph))
     if detects != isinstance(dataset, DetectionSet):
         model, labels = ("detector", "a class") if detects else ("classifier", "boxes")

@@ -9,7 +9,9 @@ from halfstep.data.names import renumbered
 from halfstep.data.samples import DataSet
 from halfstep.data.sources import open_for_training
 from halfstep.errors import HalfstepError, HalfstepWarning, warn
+from halfstep.formats.caffe.data_layers import DEPLOY
 from halfstep.formats.model import Definition, Weights
+from halfstep.formats.reading import read_without_weights
 from halfstep.graph.classes import class_count, with_classes
 from halfstep.network.loading import read_named
 from halfstep.network.network import Network
@@ -59,6 +61,13 @@ def begin(request: Request, device: torch.device, graph: bool) -> Start:
         check_task(written.graph, training)
     else:
         written, weights, training, held_out = _fitted_to_data(request, request.data)
+    if written.preprocessing == DEPLOY and not (
+        written.recipe.training_feed or written.recipe.test_feed
+    ):
+        warn(
+            f"{request.model}: it does not say how its images are prepared, so it trains on BGR "
+            "levels from 0 to 255. For a mean or a scale, give its Input layer a transform_param."
+        )
     torch.manual_seed(request.seed)
     network = Network(_definition(written, request, training), weights)
     network.seen = 0
@@ -74,7 +83,7 @@ def _fitted_to_data(
 ) -> tuple[Definition, Weights | None, DataSet, DataSet]:
     # A mistake in the model shows before the data is read. The second reading repeats the warnings.
     with warnings.catch_warnings(action="ignore", category=HalfstepWarning):
-        written, _ = read_named(request.model)
+        written = read_without_weights(request.model)
     training, held_out = open_for_training(data, request.names)
     check_task(written.graph, training)
     sample = sample_shape(training) if written.recipe.training_feed else None
@@ -92,7 +101,7 @@ def _fitted_to_data(
 def take_up(checkpoint: Checkpoint, request: Request, device: torch.device, graph: bool) -> Start:
     """The model's file is read again, so that a corrected schedule takes effect."""
     saved = checkpoint.definition
-    written, _ = read_named(request.model, sample=next(iter(saved.graph.inputs.values())))
+    written = read_without_weights(request.model, like=saved)
     if request.data is None:
         training, held_out = own_data(replace(written, names=saved.names), request.model)
     else:

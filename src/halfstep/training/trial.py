@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from halfstep.data.fitting import fit
+from halfstep.data.fitting import fit, preprocessing_for
 from halfstep.data.images import read_image, with_channels
 from halfstep.data.samples import ClassificationSet
 from halfstep.engine.compiler import compile
@@ -27,7 +27,8 @@ class Trial:
         """`names` are the nodes to report."""
         self._declared = Declared(definition.graph, names)
         graph = replace(definition.graph, outputs=self._declared.nodes)
-        self._definition = replace(definition, graph=graph)
+        preprocessing = preprocessing_for(dataset, definition.preprocessing)
+        self._definition = replace(definition, graph=graph, preprocessing=preprocessing)
         self._dataset, self._batch, self._next = dataset, batch, 0
 
     def run(

@@ -1,13 +1,41 @@
 """`halfstep caffe`: the commands and flags of the caffe program."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import click
 
+from halfstep.errors import warn
+
 _FILE = click.Path(path_type=Path)
 _EFFECT = click.Choice(["stop", "snapshot", "none"])
+_GLOG_SWITCHES = (
+    *("logtostderr", "alsologtostderr", "colorlogtostderr"),
+    *("log_prefix", "stop_logging_if_full_disk"),
+)
+_GLOG_SETTINGS = (
+    *("log_dir", "log_link", "log_backtrace_at", "logbuflevel", "logbufsecs", "max_log_size"),
+    *("minloglevel", "stderrthreshold", "v", "vmodule"),
+)
+
+
+class _Program(click.Group):
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        return super().parse_args(ctx, list(_without_glog_flags(iter(args))))
+
+
+def _without_glog_flags(words: Iterator[str]) -> Iterator[str]:
+    """Caffe has these from its logging library, and scripts pass them anywhere on the line."""
+    for word in words:
+        flag, equals, _ = word.partition("=")
+        name = flag.lstrip("-") if flag.startswith("-") else ""
+        if name in _GLOG_SETTINGS or name.removeprefix("no") in _GLOG_SWITCHES:
+            warn(f"{flag} has no effect. The whole log goes to standard error.")
+            if name in _GLOG_SETTINGS and not equals:
+                next(words, None)
+        else:
+            yield word
 
 
 def _flag(name: str, **settings: Any) -> Callable[[Any], Any]:
@@ -39,7 +67,7 @@ _iterations = _flag(
 )
 
 
-@click.group("caffe", context_settings={"help_option_names": ["-help", "--help"]})
+@click.group("caffe", cls=_Program, context_settings={"help_option_names": ["-help", "--help"]})
 def command() -> None:
     """Run with the commands and flags of the caffe program, and write its log lines."""
 
@@ -79,6 +107,7 @@ def test(**flags: Any) -> None:
 
 @command.command()
 @_model
+@_flag("weights", metavar="A,B", help="Caffemodels.  [default: the net's fillers]")
 @_iterations
 @_flag("phase", type=click.Choice(["TRAIN", "TEST"]), default="TRAIN", show_default=True)
 @_common

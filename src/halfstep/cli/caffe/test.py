@@ -11,10 +11,11 @@ from halfstep.data.names import renumbered
 from halfstep.data.samples import DataSet, DetectionSet
 from halfstep.data.sources import open_dataset
 from halfstep.engine.compiler import compile
-from halfstep.engine.evaluate import evaluate_detector, own_scoring
-from halfstep.formats.caffe.net import Net
+from halfstep.engine.evaluate import DetectionScores, evaluate_detector, own_scoring
+from halfstep.formats.caffe.net import Hints, Net
 from halfstep.formats.caffe.prototxt import net_of
 from halfstep.formats.model import Weights
+from halfstep.graph.ssd import Ssd
 from halfstep.network.network import Network
 from halfstep.policy import Policy
 from halfstep.training.loop import check_task
@@ -34,7 +35,7 @@ def run(flags: TestFlags) -> None:
     device, use = flags.device(), flags.net(flags.model, "TEST")
     files = WeightFiles(map(Path, listed(flags.weights)))
     dataset = open_dataset(flags.data) if flags.data else None
-    net = net_of(use, files.layers, sample_shape(dataset) if dataset else None)
+    net = net_of(use, files.layers, Hints(sample=sample_shape(dataset) if dataset else None))
     definition, weights = net.definition, files.network(net).weights()
     if dataset is None:
         dataset = open_own(definition, definition.recipe.test_feed, flags.model)
@@ -42,7 +43,8 @@ def run(flags: TestFlags) -> None:
         dataset = renumbered(dataset, definition.names, flags.data or "")
     test = Test(net, dataset, flags.iterations, device)
     log(f"Running for {flags.iterations} iterations.")
-    lines, loss = test.run(weights, definition.precision(flags.precision), verbose=True)
+    policy = definition.precision(flags.precision)
+    lines, loss = test.run(weights, policy, by_batch=True, by_class=True)
     for line in [f"Loss: {loss:g}", *lines]:
         log(line)
 
@@ -60,13 +62,18 @@ class Test:
             self._subject = Trial(net.definition, names, dataset, batch)
 
     def run(
-        self, weights: Weights, policy: Policy, verbose: bool = False
+        self, weights: Weights, policy: Policy, *, by_batch: bool = False, by_class: bool = False
     ) -> tuple[list[str], float]:
-        """The lines that give the mean of each output, and the mean loss."""
+        """The lines that give the mean of each output, and the mean loss.
+
+        `by_batch` logs a classifier's outputs on the way, and `by_class` a detector's APs.
+        """
         definition = self.net.definition
         if isinstance(self._subject, DetectionSet):
             engine = compile(Network(definition, weights).eval(), policy, device=self._device)
             scores = evaluate_detector(engine, self._subject, own_scoring(definition))
+            if by_class:
+                self._log_classes(scores)
             return [f"detection_eval = {scores.map:g}"], 0.0
 
         means: dict[str, Tensor] = {}
@@ -74,8 +81,16 @@ class Test:
         for index, values in enumerate(batches):
             for name, value in values.items():
                 means[name] = means.get(name, 0) + value.double() / self._batches
-            for line in output_lines(self.net, values) if verbose else ():
+            for line in output_lines(self.net, values) if by_batch else ():
                 log(f"Batch {index}, {line.partition(' (* ')[0]}")
         weighted = definition.recipe.losses.items()
         loss = sum(weight * float(means[name].sum()) for name, weight in weighted)
         return output_lines(self.net, means), loss
+
+    def _log_classes(self, scores: DetectionScores) -> None:
+        """Under Caffe's labels, among which the background has one."""
+        heads = [node.op for node in self.net.definition.graph.nodes if isinstance(node.op, Ssd)]
+        labels = (each for each in range(len(scores.classes) + 1) if each != heads[-1].background)
+        for label, score in zip(labels, scores.classes, strict=False):
+            if score.ap is not None:
+                log(f"class{label}: {score.ap:g} ({score.name})")

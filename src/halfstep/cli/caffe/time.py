@@ -7,8 +7,8 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from halfstep.cli.caffe.common import Flags, log
-from halfstep.formats.caffe.net import Net
+from halfstep.cli.caffe.common import Flags, WeightFiles, listed, log
+from halfstep.formats.caffe.net import Hints, Net
 from halfstep.formats.caffe.prototxt import net_of
 from halfstep.graph.heads import heads_of
 from halfstep.graph.measures import targets_of
@@ -24,14 +24,17 @@ _BOX = (0.5, 0.5, 0.3, 0.3, 0.0)
 @dataclass(frozen=True, kw_only=True)
 class TimeFlags(Flags):
     model: Path
+    weights: str | None
     iterations: int
     phase: str
 
 
 def run(flags: TimeFlags) -> None:
-    device, net = flags.device(), net_of(flags.net(flags.model, flags.phase), {})
+    device, use = flags.device(), flags.net(flags.model, flags.phase)
+    files = WeightFiles(map(Path, listed(flags.weights or "")))
+    net = net_of(use, files.layers, Hints())
     definition = net.definition
-    network = Network(definition).train(flags.phase == "TRAIN")
+    network = files.network(net).train(flags.phase == "TRAIN")
     network.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
     for key, parameter in network.named_parameters():
         parameter.requires_grad_(definition.recipe.multipliers.get(key, (1, 1))[0] != 0)

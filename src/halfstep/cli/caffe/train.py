@@ -14,11 +14,12 @@ import torch
 
 from halfstep.cli.caffe.common import Flags, WeightFiles, listed, log, output_lines
 from halfstep.cli.caffe.test import Test
+from halfstep.data.names import renumbered
 from halfstep.data.samples import DataSet
 from halfstep.data.sources import open_for_training
 from halfstep.errors import HalfstepError, warn
 from halfstep.formats.caffe import schema
-from halfstep.formats.caffe.net import Net
+from halfstep.formats.caffe.net import Hints, Net
 from halfstep.formats.caffe.prototxt import is_solver, read_prototxt, solver_net
 from halfstep.formats.caffe.solver import named_weights
 from halfstep.formats.caffe.solverstate import read_solverstate
@@ -62,10 +63,10 @@ class _Training:
         device = flags.device(spec.device_id if wants_gpu else None)
         files = WeightFiles(_weight_paths(flags, solver))
         given = open_for_training(flags.data) if flags.data else None
-        sample = sample_shape(given[0]) if given else None
+        hints = Hints(sample=sample_shape(given[0]) if given else None)
 
         def built(test: int | None) -> Net:
-            return solver_net(solver, files.layers, sample, flags.state("TRAIN"), test)
+            return solver_net(solver, files.layers, hints, flags.state("TRAIN"), test)
 
         self._net = built(None)
         definition = self._net.definition
@@ -163,7 +164,8 @@ class _Training:
             log(f"Iteration {learner.iteration}, Testing net (#{number})")
             definition = test.net.definition
             weights = _by_layer_name(trained, self._net.definition, definition)
-            lines, loss = test.run(weights, definition.precision(self._flags.precision))
+            policy = definition.precision(self._flags.precision)
+            lines, loss = test.run(weights, policy, by_class=spec.show_per_class_result)
             if spec.test_compute_loss:
                 log(f"Test loss: {loss:g}")
             for index, line in enumerate(lines):
@@ -174,6 +176,12 @@ class _Training:
         return "fp16" if half and not self._spec.store_blobs_in_old_format else "fp32"
 
     def _snapshot_notice(self) -> str:
+        layout = self._net.definition.layout
+        if any(layer.kind == "BatchNorm" and len(layer.tensors) == 5 for layer in layout):
+            return (
+                f"Snapshots hold {'FLOAT16' if self._stored == 'fp16' else 'FLOAT'} weights for "
+                "NVCaffe. BVLC Caffe does not read its BatchNorm layers of five blobs, in any type."
+            )
         if self._stored == "fp16":
             return (
                 "Snapshots hold FLOAT16 weights, which NVCaffe and OpenCV read. For BVLC Caffe, "
@@ -206,6 +214,8 @@ def _data_for(
         recipe = definition.recipe
         feed = recipe.training_feed if phase == "TRAIN" else recipe.test_feed
         return open_own(definition, feed, flags.solver)
+    if definition.names:
+        return renumbered(given, definition.names, flags.data or "")
     if len(given.names) > (count := class_count(definition.graph)):
         raise HalfstepError(
             f"{flags.data}: it has {len(given.names)} classes, and the net has {count}. Change the "

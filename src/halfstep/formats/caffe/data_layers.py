@@ -31,6 +31,8 @@ _FITS: dict[str, Fit] = {
 }
 _MOVED = ("scale", "mean_file", "crop_size", "mirror")
 """Settings that old nets give beside the source."""
+_USUAL_MARGIN = 256 / 224
+"""A stored image's side over the crop's."""
 
 Size = tuple[int, int]
 Shape = tuple[int, int, int]
@@ -49,10 +51,12 @@ class DataLayer:
 def read_data_layer(layer: Text) -> DataLayer:
     layer = _with_moved_settings(layer)
     feed, settings = _feed(layer), layer.message.transform_param
-    preprocessing, crop = read_transform(layer), _crop(layer)
+    preprocessing, crop = _as_written(layer), _crop(layer)
+    feed = replace(feed, unscaled=preprocessing.fit == "none")
     size, channels = crop or preprocessing.canvas, _channels(layer, preprocessing)
-    if not size or not channels:
+    if not size or not channels or feed.unscaled:
         stored = _first_shape(feed)
+        preprocessing = _for_any_size(preprocessing, crop, stored)
         size = size or (stored[1:] if stored else None)
         channels = channels or (stored[0] if stored else 3)
     if len(settings.mean_value) not in (0, 1, channels):
@@ -67,6 +71,23 @@ def read_data_layer(layer: Text) -> DataLayer:
 
 
 def read_transform(layer: Text) -> Preprocessing:
+    """How to prepare images for a layer that has no data of its own."""
+    return _for_any_size(_as_written(layer), _crop(layer), None)
+
+
+def _for_any_size(
+    preprocessing: Preprocessing, crop: Size | None, stored: Shape | None
+) -> Preprocessing:
+    """A bare crop expects images that were scaled when they were stored. Others are made alike."""
+    if crop is None or preprocessing.fit != "none":
+        return preprocessing
+    height, width = (
+        max(side, min(stored[1:])) if stored else round(side * _USUAL_MARGIN) for side in crop
+    )
+    return replace(preprocessing, fit="cover", canvas=(height, width))
+
+
+def _as_written(layer: Text) -> Preprocessing:
     """What the layer's `transform_param` does to an image in the TEST phase, mirroring aside."""
     transform = layer.inside("transform_param")
     settings, resize = transform.message, transform.message.resize_param

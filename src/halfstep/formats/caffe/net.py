@@ -24,7 +24,7 @@ from halfstep.graph.graph import Graph, Node, Shape
 from halfstep.graph.heads import Head
 from halfstep.graph.measures import CrossEntropy, Measure
 from halfstep.graph.ops import describe
-from halfstep.recipe import Initialization, Recipe
+from halfstep.recipe import Initialization, Recipe, Solver
 
 CONVERTERS: dict[str, Converter] = {
     **map_layers.CONVERTERS,
@@ -34,6 +34,9 @@ CONVERTERS: dict[str, Converter] = {
     **ssd.CONVERTERS,
 }
 SUPPORTED = ("Input", *data_layers.TYPES, *CONVERTERS)
+
+_USUAL_SOLVER = Solver(momentum=0.9, decay=0.0005)
+"""For a net that comes without one. No other update rule obeys `lr_mult` and `decay_mult`."""
 
 
 @dataclass(frozen=True)
@@ -65,13 +68,16 @@ class Hints:
     predicts: bool = False
     """Whether the outputs are what the losses judge, even if the inputs are Input layers."""
     half_solver: bool = False
+    other_nets: tuple[Text, ...] = ()
+    """Of the same solver."""
 
 
 def build_net(net: Text, state: State, hints: Hints) -> Net:
     if not layers_of(net):
         net.fail("it has no layers. Give the prototxt of a net or a solver.")
     blocks = layers_of(net, state)
-    check_supported(blocks, SUPPORTED)
+    others = (layer for text in (net, *hints.other_nets) for layer in layers_of(text))
+    check_supported(blocks, SUPPORTED, others)
     wiring = _Wiring(state.phase, hints)
     for block in blocks:
         wiring.add(block)
@@ -100,6 +106,7 @@ def build_net(net: Text, state: State, hints: Hints) -> Net:
     recipe = Recipe(
         batch=next(iter(inputs.values()))[0],
         initialization=Initialization(fillers=parameters.fillers),
+        solver=_USUAL_SOLVER,
         multipliers=parameters.multipliers,
         losses=wiring.losses,
     )

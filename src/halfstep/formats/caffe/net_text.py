@@ -1,6 +1,6 @@
 """A net's layers as its text lists them: in today's form, and chosen by phase, level and stage."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, replace
 from difflib import get_close_matches
 from itertools import zip_longest
@@ -60,19 +60,24 @@ def layers_of(net: Text, state: State | None = None) -> list[Text]:
     return [_input_layer(net), *chosen] if spec.input else chosen
 
 
-def check_supported(layers: list[Text], supported: Collection[str]) -> None:
-    """Lists every layer that cannot be built, so that nobody finds them out one by one."""
+def check_supported(
+    layers: list[Text], supported: Collection[str], others: Iterable[Text] = ()
+) -> None:
+    """Lists every layer that cannot be built, so that nobody finds them out one by one.
+
+    `others` are not needed now, and are listed only if one of `layers` is.
+    """
+    if all(layer.message.type in supported for layer in layers):
+        return
     missing: dict[str, list[Text]] = {}
-    for layer in layers:
+    for layer in (*layers, *others):
         if layer.message.type not in supported:
             missing.setdefault(layer.message.type, []).append(layer)
-    if not missing:
-        return
     lines = []
     for kind, found in missing.items():
         close = get_close_matches(kind, supported, n=1, cutoff=0.85)
         close = [each for each in supported if each.lower() == kind.lower()] or close
-        names = ", ".join(layer.message.name for layer in found)
+        names = ", ".join(dict.fromkeys(layer.message.name for layer in found))
         hint = f" (did you mean {close[0]!r}?)" if close else ""
         lines.append(f"  {found[0].place('type')}: type {kind!r}{hint} in {names}")
     raise HalfstepError(

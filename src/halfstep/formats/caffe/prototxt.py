@@ -19,6 +19,7 @@ from halfstep.formats.caffe.solver import (
     with_solver,
 )
 from halfstep.formats.caffe.text import Text, UnknownFieldError, read_net_or_solver
+from halfstep.graph.arrays import CountedBatchNorm
 from halfstep.graph.graph import Shape
 from halfstep.graph.ops import describe
 
@@ -46,25 +47,39 @@ def is_solver(text: Text) -> bool:
     return text.message.DESCRIPTOR.name == "Solver"
 
 
-def model_of(text: Text, weights: Layers, sample: Shape | None = None) -> Net:
+def model_of(text: Text, weights: Layers, hints: Hints) -> Net:
     """A solver's training net, or a net in the TEST phase if it has an input there."""
     if is_solver(text):
-        return solver_net(text, weights, sample)
+        return _with_stored_statistics(solver_net(text, weights, hints))
     state = State().merged(text.message.state)
     sources = ("Input", *data_layers.TYPES)
     if not any(layer.message.type in sources for layer in layers_of(text, state)):
         state = replace(state, phase="TRAIN")
-    return net_of(NetUse(text, state), weights, sample)
+    net = net_of(NetUse(text, state), weights, hints)
+    trains = state.phase == "TRAIN" or net.definition.recipe.training_feed
+    return _with_stored_statistics(net) if trains else net
 
 
-def net_of(use: NetUse, weights: Layers, sample: Shape | None = None) -> Net:
-    return _completed(_built(use, weights, Hints(sample=sample)), use, use, None)
+def _with_stored_statistics(net: Net) -> Net:
+    """A training net's `use_global_stats: false` is about training, and the model also predicts."""
+    graph = net.definition.graph
+    nodes = tuple(
+        replace(node, op=replace(node.op, statistics=None))
+        if isinstance(node.op, CountedBatchNorm) and node.op.statistics == "batch"
+        else node
+        for node in graph.nodes
+    )
+    return replace(net, definition=replace(net.definition, graph=replace(graph, nodes=nodes)))
+
+
+def net_of(use: NetUse, weights: Layers, hints: Hints) -> Net:
+    return _completed(_built(use, weights, hints), use, use, None)
 
 
 def solver_net(
     solver: Text,
     weights: Layers,
-    sample: Shape | None = None,
+    hints: Hints,
     stages: State | None = None,
     test: int | None = None,
 ) -> Net:
@@ -86,7 +101,8 @@ def solver_net(
     except UnknownFieldError as error:
         raise _more_telling(error) from None
     half = read_type(solver, "solver_data_type") == "fp16"
-    hints = Hints(sample=sample, predicts=True, half_solver=half)
+    nets = training.text, testing.text
+    hints = replace(hints, predicts=True, half_solver=half, other_nets=nets)
     net = _built(training if test is None else testing, weights, hints)
     definition = replace(net.definition, recipe=with_solver(net.definition.recipe, solver))
     return _completed(replace(net, definition=definition), training, testing, solver)
@@ -113,12 +129,16 @@ def _completed(net: Net, training: NetUse, testing: NetUse, solver: Text | None)
 
 def _data_layer(use: NetUse, phase: str) -> data_layers.DataLayer | None:
     layers = layers_of(use.text, replace(use.state, phase=phase))
-    fed = (layer for layer in layers if layer.message.type in data_layers.TYPES)
-    return next(map(data_layers.read_data_layer, fed), None)
+    fed = [layer for layer in layers if layer.message.type in data_layers.TYPES]
+    if not fed:
+        return None
+    first, unread = data_layers.read_data_layer(fed[0]), [each.message.name for each in fed[1:]]
+    return replace(first, feed=replace(first.feed, unread=tuple(unread)))
 
 
 def _built(use: NetUse, weights: Layers, hints: Hints) -> Net:
-    hints = replace(hints, blob_counts={name: len(blobs) for name, blobs in weights.items()})
+    if weights:
+        hints = replace(hints, blob_counts={name: len(blobs) for name, blobs in weights.items()})
     try:
         return build_net(use.text, use.state, hints)
     except UnknownSizeError as unknown:
@@ -129,14 +149,12 @@ def _built(use: NetUse, weights: Layers, hints: Hints) -> Net:
             net = build_net(use.text, use.state, replace(hints, sample=sample))
             if weights:
                 matched(weights, net.definition, "")
+            verdict = ", which fits the weights"
             break
     else:  # Something else is wrong, which a size that is large enough brings to light.
-        sample = max(guesses)
+        sample, verdict = max(guesses), ", though the weights fit no usual size"
         net = build_net(use.text, use.state, replace(hints, sample=sample))
-    warn(
-        f"{problem}, which is missing. Assuming {describe(sample)}"
-        f"{', which fits the weights' if weights else ''}."
-    )
+    warn(f"{problem}, which is missing. Assuming {describe(sample)}{verdict if weights else ''}.")
     return net
 
 
