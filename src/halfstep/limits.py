@@ -1,0 +1,72 @@
+"""How large a user's files may be, and what they may ask for. `docs/limits.md` lists the same."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+
+from halfstep.errors import HalfstepError
+
+Place = str | os.PathLike[str]
+
+
+@dataclass(frozen=True)
+class Limit:
+    most: int
+    unit: str
+    way_out: str
+
+    def check(self, found: int, where: Place, what: str = "it") -> None:
+        if found > self.most:
+            # A file can ask for a number that is too long to print.
+            amount = f"{found:,}" if found < 10**24 else "over 1e24"
+            raise HalfstepError(
+                f"{os.fspath(where)}: {what} has {amount} {self.unit}, and the limit is "
+                f"{self.most:,}. {self.way_out}"
+            )
+
+    def check_file(self, path: Place) -> None:
+        """Whoever opens the file reports that it is missing."""
+        with suppress(OSError):
+            self.check(os.path.getsize(path), path)
+
+    def passed(self, where: Place, what: str = "it") -> HalfstepError:
+        """For a reader that stops counting at the limit."""
+        return HalfstepError(
+            f"{os.fspath(where)}: {what} has more {self.unit} than the limit of {self.most:,}. "
+            f"{self.way_out}"
+        )
+
+
+_RIGHT_FILE = "Check that it is the right file."
+_SIZES = "Check the sizes for a slip of the keyboard."
+
+TEXT_FILE = Limit(16 << 20, "bytes", _RIGHT_FILE)
+IMAGE_FILE = Limit(1 << 30, "bytes", "Save the image smaller.")
+CAFFE_FILE = Limit((2 << 30) - 1, "bytes", f"No Caffe can write so many. {_RIGHT_FILE}")
+DATA_FILE = Limit(8 << 30, "bytes", "Split the data set.")
+"""A list of images, a COCO file, or the pixels of a set that is held in memory."""
+TENSOR_FILE = Limit(64 << 30, "bytes", _RIGHT_FILE)
+
+NESTING = Limit(64, "levels of nesting", "Check it for a runaway bracket, tag or path.")
+ALIASES = Limit(100, "aliases", "Write their values out.")
+
+LAYERS = Limit(20_000, "layers", _RIGHT_FILE)
+CONNECTIONS = Limit(4096, "inputs or outputs", "Split the layer.")
+ANCHORS = Limit(1000, "anchors", "Use fewer.")
+CLASSES = Limit(1_000_000, "classes", "Number them from 0, without gaps.")
+
+TENSOR = Limit(1 << 30, "values", _SIZES)
+"""One stored tensor, or one layer's output for one image."""
+PARAMETERS = Limit(1 << 32, "stored values", _SIZES)
+BATCH = Limit(1 << 33, "values", "Use a smaller batch.")
+IMAGE = Limit(1 << 28, "pixels", "Scale it down, or cut it into tiles.")
+
+
+@contextmanager
+def bounded_nesting(where: Place) -> Iterator[None]:
+    """For a library's parser that has no limit but Python's, which lies well above `NESTING`."""
+    try:
+        yield
+    except RecursionError:
+        raise NESTING.passed(where) from None
