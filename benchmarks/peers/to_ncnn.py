@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from benchmarks.peers.steps import Step, steps_of
-from halfstep.graph import ops
+from halfstep.graph import maps, ops
 from halfstep.graph.ssd import Normalize
 from halfstep.network.network import Network
 
@@ -93,7 +93,7 @@ def _layers(step: Step) -> Iterator[Layer]:
             yield "Crop", {_ARRAY - 9: f"1,{start}", _ARRAY - 10: f"1,{end}", _ARRAY - 11: "1,0"}
         case ops.Upsample(scale=1):
             yield "Interp", {0: 1, 1: f"{op.factor:e}", 2: f"{op.factor:e}"}
-        case ops.SpaceToDepth(reinterpret=True):
+        case maps.SpaceToDepth(reinterpret=True):
             (channels, height, width), block = step.takes, op.block
             yield "Reshape", {0: width * block, 1: height * block, 2: channels // block**2}
             yield "Reorg", {0: block, 1: 1}

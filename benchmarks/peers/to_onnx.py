@@ -7,7 +7,7 @@ import onnx
 from onnx import TensorProto, helper, numpy_helper
 
 from benchmarks.peers.steps import Step, steps_of
-from halfstep.graph import ops
+from halfstep.graph import maps, ops
 from halfstep.graph.ssd import Normalize
 from halfstep.network.network import Network
 
@@ -85,7 +85,7 @@ def _body(writer: _Writer, step: Step, inputs: list[str]) -> str:
             scales = np.float32([1, 1, op.factor, op.factor])
             rule = {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
             return add("Resize", x, "", scales, mode="nearest", **rule)
-        case ops.SpaceToDepth(reinterpret=True):
+        case maps.SpaceToDepth(reinterpret=True):
             (channels, height, width), block = step.takes, op.block
             spread = np.array([1, channels // block**2, height * block, width * block])
             moved = add("SpaceToDepth", add("Reshape", x, spread), blocksize=block)

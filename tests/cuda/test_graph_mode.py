@@ -9,7 +9,7 @@ import torch
 import halfstep
 from halfstep import HalfstepWarning
 from halfstep.engine.cuda.capture import GraphRecorder
-from halfstep.graph import ops
+from halfstep.graph import maps, ops
 from halfstep.training import fused_norms, graph_mode
 from halfstep.training.fused_norms import FusedNorms
 from halfstep.training.graph_mode import GraphedPasses, graphed
@@ -145,7 +145,7 @@ def test_a_layer_that_waits_for_the_device_ends_graph_mode_and_not_the_run():
 
 def test_a_random_crop_is_not_frozen_into_a_graph():
     with pytest.warns(HalfstepWarning, match="layer 0 draws its random crop on the host"):
-        pair("fp32", torch.device("cpu"), graph_of(ops.Crop((8, 8)), conv(4)))
+        pair("fp32", torch.device("cpu"), graph_of(maps.Crop((8, 8)), conv(4)))
 
 
 def test_two_passes_before_one_backward_are_refused():

@@ -8,7 +8,7 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from halfstep.formats.darknet.layers import ACTIVATIONS
-from halfstep.graph import ops
+from halfstep.graph import maps, ops
 from halfstep.graph.graph import ShapeError
 from halfstep.network.activations import activate
 from halfstep.network.layers import build_layer
@@ -51,30 +51,30 @@ def test_a_shortcut_across_sizes_takes_every_kth_pixel(channels, other_channels,
     expected, common = x.clone(), range(min(side, other_side))
     for c, row, column in product(range(min(channels, other_channels)), common, common):
         expected[:, c, row * spread, column * spread] += source[:, c, row * skip, column * skip]
-    torch.testing.assert_close(run(ops.StridedAdd(), x, source), expected)
+    torch.testing.assert_close(run(maps.StridedAdd(), x, source), expected)
 
 
 @pytest.mark.parametrize("other", [(4, 7, 7), (4, 12, 6), (4, 12, 18)])
 def test_a_shortcut_between_unrelated_sizes_is_a_mistake(other):
     with pytest.raises(ShapeError, match="different sizes"):
-        ops.StridedAdd().shape([(4, 6, 6), other])
+        maps.StridedAdd().shape([(4, 6, 6), other])
 
 
 def test_a_shortcut_weight_gets_the_gradient_of_its_normalised_value():
     a, b = torch.randn(2, 2, 3, 4, 4)
-    layer = build_layer(ops.WeightedAdd(normalization="softmax"), [(3, 4, 4)] * 2)
+    layer = build_layer(maps.WeightedAdd(normalization="softmax"), [(3, 4, 4)] * 2)
     layer(a, b).sum().backward()
     torch.testing.assert_close(layer.terms.grad, torch.stack([a.sum(), b.sum()]))
 
 
 def test_channels_that_do_not_fill_the_last_round_still_take_part():
     x = torch.tensor([-5.0, -4, -3, -2, -1]).view(1, 5, 1, 1)
-    assert run(ops.ChannelMax(2), x).flatten().tolist() == [-1, -2]
+    assert run(maps.ChannelMax(2), x).flatten().tolist() == [-1, -2]
 
 
 def test_a_crop_in_training_takes_any_window_either_way_round():
     x = torch.arange(12.0).view(1, 1, 3, 4)
-    layer = build_layer(ops.Crop((2, 2), flip=True), [(1, 3, 4)]).train()
+    layer = build_layer(maps.Crop((2, 2), flip=True), [(1, 3, 4)]).train()
     found = {tuple(layer(x)[0, 0, 0].tolist()) for _ in range(200)}
     starts = (0, 1, 2, 4, 5, 6)
     assert found == {(n, n + 1) for n in starts} | {(n + 1, n) for n in starts}

@@ -134,14 +134,14 @@ def _audited(net: "Network", policy: "Policy", device: "torch.device") -> "Audit
 
 def _settings(op: "Op") -> str:
     """What tells one layer of a kind from the next: `3x3/2 norm leaky`."""
-    from halfstep.graph import heads, ops
+    from halfstep.graph import heads, maps, ops
 
-    if isinstance(op, ops.Antialiased):
+    if isinstance(op, maps.Antialiased):
         return f"{_settings(op.op)} blur/{op.stride[0]}"
     words: list[str] = []
     if isinstance(op, ops.Pool):
         words.append(op.mode)
-    if isinstance(op, ops.Conv | ops.Local | ops.Pool):
+    if isinstance(op, ops.Conv | maps.Local | ops.Pool):
         stride = str(op.stride[0]) if op.stride[0] == op.stride[1] else ops.describe(op.stride)
         words.append(f"{ops.describe(op.kernel)}/{stride}".removesuffix("/1"))
     if isinstance(op, ops.Conv) and op.groups > 1:
@@ -164,7 +164,7 @@ def _count(number: int) -> str:
 
 
 def _show_layers(net: "Network", layers: list[Row], plan: "Plan") -> None:
-    from halfstep.graph.ops import describe
+    from halfstep.graph.graph import describe
 
     headings = ("layer", "kind", "from", "output", "params", "MACs", "stored", "runs in")
     rows = table(*headings, left=(0, 1, 2, 6, 7))
@@ -193,7 +193,7 @@ def _show_layers(net: "Network", layers: list[Row], plan: "Plan") -> None:
 
 def _show_totals(report: Row, plan: "Plan") -> None:
     from halfstep.errors import some_of
-    from halfstep.graph.ops import describe
+    from halfstep.graph.graph import describe
 
     stored = ", ".join(f"{count} tensors in {name}" for name, count in report["stored"].items())
     totals = {

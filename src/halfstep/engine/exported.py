@@ -18,7 +18,8 @@ from halfstep.formats.model import Definition, Weights
 from halfstep.formats.pytorch.program import ExportError
 from halfstep.formats.pytorch.reader import Reading, read
 from halfstep.graph.fold_batchnorm import fold_batchnorm
-from halfstep.graph.ops import Conv, describe
+from halfstep.graph.graph import describe
+from halfstep.graph.ops import Conv
 from halfstep.network.network import Network
 from halfstep.policy import FP32, PRESETS, Policy, Settings
 from halfstep.precision.capabilities import Capabilities

@@ -17,8 +17,7 @@ from halfstep.formats.darknet.weights import read_weights
 from halfstep.formats.model import Definition, Weights, layer_of
 from halfstep.formats.model_file import read_model
 from halfstep.graph.classes import class_count, with_classes
-from halfstep.graph.graph import Graph, Shape, ShapeError
-from halfstep.graph.ops import describe
+from halfstep.graph.graph import Graph, Shape, ShapeError, describe
 
 _MODELS = (
     f"a Darknet .cfg, a Caffe .prototxt, a Halfstep .safetensors, or one of {', '.join(BUILTIN)}"

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from math import prod
 from typing import Literal
 
-from halfstep.graph.graph import Op, Shape, ShapeError
-from halfstep.graph.ops import Elementwise, describe
+from halfstep.graph.graph import Op, Shape, ShapeError, describe
+from halfstep.graph.ops import Elementwise
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,10 @@ Shape = tuple[int, ...]
 """One sample's shape, without the batch axis: (channels, height, width) for a feature map."""
 
 
+def describe(shape: Shape) -> str:
+    return "x".join(map(str, shape))
+
+
 class ShapeError(HalfstepError):
     """An operation cannot take its inputs. `node` lets a file reader add the line."""
 

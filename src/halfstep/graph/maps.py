@@ -3,9 +3,20 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from math import prod
+from typing import Literal
 
-from halfstep.graph.graph import Op, Shape, ShapeError
-from halfstep.graph.ops import Elementwise, Pair, Pool, describe
+from halfstep.graph.graph import Op, Shape, ShapeError, describe
+from halfstep.graph.ops import (
+    LINEAR,
+    Activation,
+    Conv,
+    Elementwise,
+    Pair,
+    Pool,
+    check_groups,
+    check_same_size,
+    slide,
+)
 
 
 @dataclass(frozen=True)
@@ -22,11 +33,7 @@ class Deconv(Op):
 
     def shape(self, inputs: Sequence[Shape]) -> Shape:
         channels, *sides = inputs[0]
-        if channels % self.groups or self.filters % self.groups:
-            raise ShapeError(
-                f"groups={self.groups} must divide both its {channels} input channels and its "
-                f"{self.filters} filters. Change one of them."
-            )
+        check_groups(self.groups, channels, self.filters)
         settings = zip(sides, self.kernel, self.stride, self.padding, self.dilation, strict=True)
         size = tuple(s * (side - 1) + d * (k - 1) + 1 - 2 * p for side, k, s, p, d in settings)
         if min(size) < 1:
@@ -100,3 +107,159 @@ class ShuffleChannels(Op):
                 f"groups={self.groups} does not divide its {inputs[0][0]} channels. Change it."
             )
         return inputs[0]
+
+
+@dataclass(frozen=True)
+class Local(Op):
+    """A convolution with its own weights and bias at each output position."""
+
+    filters: int
+    kernel: Pair = (1, 1)
+    stride: Pair = (1, 1)
+    padding: Pair = (0, 0)
+    activation: Activation = LINEAR
+
+    def shape(self, inputs: Sequence[Shape]) -> Shape:
+        rows, columns = self.padding
+        padding = (rows, rows, columns, columns)
+        return (self.filters, *slide(inputs[0], self.kernel, self.stride, padding))
+
+    def tensors(self, inputs: Sequence[Shape]) -> dict[str, Shape]:
+        output = self.shape(inputs)
+        weight = (prod(output[1:]), self.filters, inputs[0][0] * prod(self.kernel))
+        return {"weight": weight, "bias": output}
+
+    def products(self, inputs: Sequence[Shape]) -> int:
+        return prod(self.tensors(inputs)["weight"])
+
+
+@dataclass(frozen=True)
+class Antialiased(Op):
+    """`op` at stride 1, then a fixed blur of each channel that applies the stride."""
+
+    op: Conv | Pool
+    taps: Literal[2, 3]
+    """2: the mean of 2x2 cells. 3: [1, 2, 1] / 4 on both axes, with one zero on each side."""
+    stride: Pair
+
+    def shape(self, inputs: Sequence[Shape]) -> Shape:
+        sharp, pad = self.op.shape(inputs), self.taps - 2
+        return (sharp[0], *slide(sharp, (self.taps, self.taps), self.stride, (pad, pad, pad, pad)))
+
+    def tensors(self, inputs: Sequence[Shape]) -> dict[str, Shape]:
+        return self.op.tensors(inputs)
+
+    def products(self, inputs: Sequence[Shape]) -> int:
+        return self.op.products(inputs)
+
+
+@dataclass(frozen=True)
+class SumPool(Op):
+    """The sum of each `factor` x `factor` block, times `scale`."""
+
+    factor: int
+    scale: float = 1.0
+
+    def shape(self, inputs: Sequence[Shape]) -> Shape:
+        block = (self.factor, self.factor)
+        return (inputs[0][0], *slide(inputs[0], block, block, (0, 0, 0, 0)))
+
+
+@dataclass(frozen=True)
+class ChannelMax(Op):
+    """Channel c is the maximum of the input channels that equal c modulo `channels`."""
+
+    channels: int
+
+    def shape(self, inputs: Sequence[Shape]) -> Shape:
+        if inputs[0][0] < self.channels:
+            raise ShapeError(
+                f"it cannot pool {inputs[0][0]} channels into {self.channels}. Ask for fewer."
+            )
+        return (self.channels, *inputs[0][1:])
+
+
+@dataclass(frozen=True)
+class StridedAdd(Op):
+    """`Add` across sizes: of two maps, the k times larger takes part with every k-th pixel."""
+
+    activation: Activation = LINEAR
+
+    def shape(self, inputs: Sequence[Shape]) -> Shape:
+        for other in inputs[1:]:
+            small, large = sorted((inputs[0][1:], other[1:]))
+            if not large[0] // small[0] == large[1] // small[1] > 1:
+                check_same_size([inputs[0], other])
+        return inputs[0]
+
+
+@dataclass(frozen=True)
+class WeightedAdd(Op):
+    """`Add` with a learnt weight for each input, or for each input and channel."""
+
+    per_channel: bool = False
+    normalization: Literal["none", "relu", "softmax"] = "none"
+    activation: Activation = LINEAR
+
+    def shape(self, inputs: Sequence[Shape]) -> Shape:
+        check_same_size(inputs)
+        return inputs[0]
+
+    def tensors(self, inputs: Sequence[Shape]) -> dict[str, Shape]:
+        return {"terms": (len(inputs) * (inputs[0][0] if self.per_channel else 1),)}
+
+
+@dataclass(frozen=True)
+class SpaceToDepth(Op):
+    """out[(dy·block + dx)·C + c, y, x] = in[c, y·block + dy, x·block + dx]."""
+
+    block: int
+    reinterpret: bool = False
+    """First read each sample's values as (C / block², H·block, W·block), as YOLOv2 does."""
+
+    def shape(self, inputs: Sequence[Shape]) -> Shape:
+        (channels, height, width), block = inputs[0], self.block
+        if height % block or width % block:
+            raise ShapeError(
+                f"its stride {block} does not divide the {height}x{width} map. Use an input "
+                "size that is a multiple of the network's stride."
+            )
+        _check_multiple(channels, block**2 if self.reinterpret else 1)
+        return (channels * block**2, height // block, width // block)
+
+
+@dataclass(frozen=True)
+class DepthToSpace(Op):
+    """The inverse of the plain `SpaceToDepth`."""
+
+    block: int
+    reinterpret: bool = False
+    """First read each sample's values in the output's shape."""
+
+    def shape(self, inputs: Sequence[Shape]) -> Shape:
+        (channels, height, width), block = inputs[0], self.block
+        _check_multiple(channels, block ** (4 if self.reinterpret else 2))
+        return (channels // block**2, height * block, width * block)
+
+
+def _check_multiple(channels: int, divisor: int) -> None:
+    if channels % divisor:
+        raise ShapeError(
+            f"its stride needs a multiple of {divisor} channels, but the layer before gives "
+            f"{channels}. Change the filters there."
+        )
+
+
+@dataclass(frozen=True)
+class Crop(Op):
+    """The central window, or in training a random one, times `scale` plus `shift`."""
+
+    size: Pair
+    flip: bool = False
+    """Mirror half of the batches in training."""
+    scale: float = 1.0
+    shift: float = 0.0
+
+    def shape(self, inputs: Sequence[Shape]) -> Shape:
+        slide(inputs[0], self.size, (1, 1), (0, 0, 0, 0))
+        return (inputs[0][0], *self.size)

@@ -5,8 +5,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from halfstep.graph.graph import Op, Shape, ShapeError
-from halfstep.graph.ops import describe
+from halfstep.graph.graph import Op, Shape, ShapeError, describe
 
 
 @dataclass(frozen=True)

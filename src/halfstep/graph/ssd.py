@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from math import prod
 from typing import Literal
 
-from halfstep.graph.graph import Graph, Node, Op, Shape, ShapeError
+from halfstep.graph.graph import Graph, Node, Op, Shape, ShapeError, describe
 from halfstep.graph.heads import Head
 from halfstep.graph.measures import Measure
-from halfstep.graph.ops import Pair, describe
+from halfstep.graph.ops import Pair
 
 
 @dataclass(frozen=True)

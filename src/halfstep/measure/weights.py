@@ -7,7 +7,8 @@ from torch import Tensor
 
 from halfstep.formats.model import Weights
 from halfstep.graph.graph import Graph, Shape
-from halfstep.graph.ops import Add, StridedAdd
+from halfstep.graph.maps import StridedAdd
+from halfstep.graph.ops import Add
 
 
 def plausible_weights(graph: Graph, seed: int = 0) -> Weights:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from halfstep.formats.model import layer_of
-from halfstep.graph import ops
+from halfstep.graph import maps, ops
 from halfstep.graph.graph import Graph
 from halfstep.network.fillers import filled
 from halfstep.recipe import Initialization
@@ -51,11 +51,11 @@ def _expected_variances(graph: Graph, rule: Initialization) -> dict[str, float]:
     power = dict.fromkeys(graph.inputs, _PIXEL_POWER)
     variances = {}
     for node in graph.nodes:
-        op = node.op.op if isinstance(node.op, ops.Antialiased) else node.op
+        op = node.op.op if isinstance(node.op, maps.Antialiased) else node.op
         level = sum(power[name] for name in node.inputs)
-        if not isinstance(op, ops.Add | ops.StridedAdd):
+        if not isinstance(op, ops.Add | maps.StridedAdd):
             level /= len(node.inputs)
-        if isinstance(op, ops.Conv | ops.Linear | ops.Local):
+        if isinstance(op, ops.Conv | ops.Linear | maps.Local):
             level *= rule.gain / 3
         if isinstance(op, ops.BatchNorm) or getattr(op, "norm", None):
             variances[node.name], level = level, 1.0

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from halfstep.graph import ops
+from halfstep.graph import maps, ops
 from halfstep.network.activations import at_least_fp32
 
 
@@ -41,13 +41,13 @@ def _own_padding_serves(op: ops.Pool, shape: Sequence[int], ceil_mode: bool) -> 
     return True
 
 
-def blur(op: ops.Antialiased, x: Tensor) -> Tensor:
+def blur(op: maps.Antialiased, x: Tensor) -> Tensor:
     if op.taps == 3:  # [1, 2, 1] / 4 is two means of neighbours in a row.
         x = F.avg_pool2d(x, 2, stride=1, padding=1)
     return F.avg_pool2d(x, 2, op.stride)
 
 
-def channel_max(op: ops.ChannelMax, x: Tensor) -> Tensor:
+def channel_max(op: maps.ChannelMax, x: Tensor) -> Tensor:
     if short := -x.shape[1] % op.channels:
         x = F.pad(x, (0, 0, 0, 0, 0, short), value=-torch.inf)
     # max, unlike amax, sends the gradient of a tie to one channel.
@@ -82,7 +82,7 @@ def upsample(op: ops.Upsample, x: Tensor) -> Tensor:
     return F.interpolate(scaled, size=(x.shape[2] * op.factor, x.shape[3] * op.factor))
 
 
-def space_to_depth(op: ops.SpaceToDepth, x: Tensor) -> Tensor:
+def space_to_depth(op: maps.SpaceToDepth, x: Tensor) -> Tensor:
     (batch, channels, height, width), block = x.shape, op.block
     rows, columns = (height, width) if op.reinterpret else (height // block, width // block)
     moved = x.reshape(batch, -1, rows, block, columns, block).permute(0, 3, 5, 1, 2, 4)
@@ -90,7 +90,7 @@ def space_to_depth(op: ops.SpaceToDepth, x: Tensor) -> Tensor:
     return in_layout_of(x, moved.reshape(shape))
 
 
-def depth_to_space(op: ops.DepthToSpace, x: Tensor) -> Tensor:
+def depth_to_space(op: maps.DepthToSpace, x: Tensor) -> Tensor:
     (batch, channels, height, width), block = x.shape, op.block
     rows, columns = (height * block, width * block) if op.reinterpret else (height, width)
     moved = x.reshape(batch, block, block, -1, rows, columns).permute(0, 3, 4, 1, 5, 2)
@@ -98,7 +98,7 @@ def depth_to_space(op: ops.DepthToSpace, x: Tensor) -> Tensor:
     return in_layout_of(x, moved.reshape(shape))
 
 
-def crop(op: ops.Crop, x: Tensor, training: bool) -> Tensor:
+def crop(op: maps.Crop, x: Tensor, training: bool) -> Tensor:
     spare = (x.shape[2] - op.size[0], x.shape[3] - op.size[1])
     top, left = (int(torch.randint(room + 1, ())) if training else room // 2 for room in spare)
     window = x[:, :, top : top + op.size[0], left : left + op.size[1]]

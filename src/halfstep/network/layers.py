@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from halfstep.detection.decode import head_output
-from halfstep.graph import ops
+from halfstep.graph import maps, ops
 from halfstep.graph.graph import Op, Shape
 from halfstep.graph.heads import Head
 from halfstep.graph.opaque import Opaque
@@ -29,7 +29,7 @@ class Stateless(Layer):
         match op:
             case ops.Concat():
                 return functions.concat(op, inputs)
-            case ops.Add() | ops.StridedAdd():
+            case ops.Add() | maps.StridedAdd():
                 return activate(functions.add(inputs), op.activation)
             case ops.Multiply():
                 return activate(inputs[1] * x, op.activation)
@@ -38,21 +38,21 @@ class Stateless(Layer):
                 return functions.pool(op, x) if pooled is None else pooled
             case ops.Pool():
                 return functions.pool(op, x)
-            case ops.Antialiased(op=ops.Pool() as pool):
+            case maps.Antialiased(op=ops.Pool() as pool):
                 return functions.blur(op, functions.pool(pool, x))
             case ops.GlobalPool():
                 return x.mean((2, 3), keepdim=True)
-            case ops.SumPool():
+            case maps.SumPool():
                 return F.avg_pool2d(x, op.factor) * (op.factor**2 * op.scale)
-            case ops.ChannelMax():
+            case maps.ChannelMax():
                 return functions.channel_max(op, x)
             case ops.Upsample():
                 return functions.upsample(op, x)
-            case ops.SpaceToDepth():
+            case maps.SpaceToDepth():
                 return functions.space_to_depth(op, x)
-            case ops.DepthToSpace():
+            case maps.DepthToSpace():
                 return functions.depth_to_space(op, x)
-            case ops.Crop():
+            case maps.Crop():
                 return functions.crop(op, x, self.training)
             case ops.Dropout():
                 return F.dropout(x, op.probability, self.training)
@@ -134,9 +134,9 @@ class Conv(Layer):
 
 
 class AntialiasedConv(Conv):
-    op: ops.Antialiased
+    op: maps.Antialiased
 
-    def __init__(self, op: ops.Antialiased, conv: ops.Conv, shape: Shape) -> None:
+    def __init__(self, op: maps.Antialiased, conv: ops.Conv, shape: Shape) -> None:
         super().__init__(conv, shape)
         self.op, self.layer_kind = op, op.kind
 
@@ -160,9 +160,9 @@ class Linear(Layer):
 
 
 class Local(Layer):
-    op: ops.Local
+    op: maps.Local
 
-    def __init__(self, op: ops.Local, shape: Shape) -> None:
+    def __init__(self, op: maps.Local, shape: Shape) -> None:
         super().__init__(op)
         shapes = op.tensors([shape])
         self.weight = nn.Parameter(torch.zeros(shapes["weight"]))
@@ -177,9 +177,9 @@ class Local(Layer):
 
 
 class WeightedAdd(Layer):
-    op: ops.WeightedAdd
+    op: maps.WeightedAdd
 
-    def __init__(self, op: ops.WeightedAdd, shapes: Sequence[Shape]) -> None:
+    def __init__(self, op: maps.WeightedAdd, shapes: Sequence[Shape]) -> None:
         super().__init__(op)
         self.terms = nn.Parameter(torch.ones(op.tensors(shapes)["terms"]))
 
@@ -218,11 +218,11 @@ def build_layer(op: Op, input_shapes: Sequence[Shape]) -> Layer:
     match op:
         case ops.Conv():
             return Conv(op, input_shapes[0])
-        case ops.Antialiased(op=ops.Conv() as conv):
+        case maps.Antialiased(op=ops.Conv() as conv):
             return AntialiasedConv(op, conv, input_shapes[0])
         case ops.Linear():
             return Linear(op, input_shapes[0])
-        case ops.Local():
+        case maps.Local():
             return Local(op, input_shapes[0])
         case ops.BatchNorm():
             return BatchNorm(op, input_shapes[0])
@@ -230,6 +230,6 @@ def build_layer(op: Op, input_shapes: Sequence[Shape]) -> Layer:
             return Stateless(op)
         case Normalize():
             return Normalized(op, input_shapes)
-        case ops.WeightedAdd():
+        case maps.WeightedAdd():
             return WeightedAdd(op, input_shapes)
     return build_array_layer(op, input_shapes) or Stateless(op)

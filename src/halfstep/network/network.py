@@ -10,9 +10,8 @@ from halfstep.errors import HalfstepError
 from halfstep.files import StrPath
 from halfstep.formats.model import Definition, Weights, layer_of
 from halfstep.formats.writing import write
-from halfstep.graph.graph import Graph, Shape, ShapeError
+from halfstep.graph.graph import Graph, Shape, ShapeError, describe
 from halfstep.graph.measures import targets_of
-from halfstep.graph.ops import describe
 from halfstep.network.activations import at_least_fp32
 from halfstep.network.fresh import fresh_tensors
 from halfstep.network.layers import build_layer

@@ -10,9 +10,8 @@ from math import prod
 from torch import Tensor
 
 from halfstep.errors import HalfstepError
-from halfstep.graph.graph import Graph
+from halfstep.graph.graph import Graph, describe
 from halfstep.graph.measures import Measure, targets_of
-from halfstep.graph.ops import describe
 from halfstep.network.measures import measure
 
 

@@ -21,7 +21,7 @@ from torch.func import functional_call
 from halfstep.engine.check import relative_error
 from halfstep.engine.cuda.capture import GraphRecorder, Recorder, Replay
 from halfstep.errors import warn
-from halfstep.graph.ops import Crop
+from halfstep.graph.maps import Crop
 from halfstep.kernels import triton
 from halfstep.network.network import Network
 from halfstep.precision.cards import card_of

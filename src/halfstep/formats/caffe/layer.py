@@ -9,9 +9,8 @@ from halfstep.formats.caffe import schema
 from halfstep.formats.caffe.schema import Message
 from halfstep.formats.caffe.text import Text
 from halfstep.graph.arrays import Detach
-from halfstep.graph.graph import Node, Op, Shape, ShapeError
+from halfstep.graph.graph import Node, Op, Shape, ShapeError, describe
 from halfstep.graph.names import node_name
-from halfstep.graph.ops import describe
 from halfstep.recipe import Distribution, Fan, Filler
 
 

@@ -4,7 +4,8 @@ from halfstep.formats.caffe import schema
 from halfstep.formats.caffe.layer import MANY, Converter, Layer, Slot, Value
 from halfstep.formats.caffe.schema import Message
 from halfstep.graph import maps, ops
-from halfstep.graph.ops import Pair, describe
+from halfstep.graph.graph import describe
+from halfstep.graph.ops import Pair
 
 
 def _check_maps(layer: Layer) -> None:

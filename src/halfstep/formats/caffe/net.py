@@ -20,10 +20,9 @@ from halfstep.formats.caffe.precision import read_policy
 from halfstep.formats.caffe.text import Text
 from halfstep.formats.model import Definition
 from halfstep.graph.arrays import Detach
-from halfstep.graph.graph import Graph, Node, Shape
+from halfstep.graph.graph import Graph, Node, Shape, describe
 from halfstep.graph.heads import Head
 from halfstep.graph.measures import CrossEntropy, Measure
-from halfstep.graph.ops import describe
 from halfstep.recipe import Initialization, Recipe, Solver
 
 CONVERTERS: dict[str, Converter] = {

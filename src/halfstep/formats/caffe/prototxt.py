@@ -20,8 +20,7 @@ from halfstep.formats.caffe.solver import (
 )
 from halfstep.formats.caffe.text import Text, UnknownFieldError, read_net_or_solver
 from halfstep.graph.arrays import CountedBatchNorm
-from halfstep.graph.graph import Shape
-from halfstep.graph.ops import describe
+from halfstep.graph.graph import Shape, describe
 
 _USUAL_SIDES = (28, 32, 48, 64, 96, 112, 128, 224, 227, 256, 299, 300, 512)
 

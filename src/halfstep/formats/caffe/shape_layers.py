@@ -6,8 +6,7 @@ from math import prod
 from halfstep.formats.caffe import schema
 from halfstep.formats.caffe.layer import MANY, Converter, Layer, Value
 from halfstep.graph import arrays, ops
-from halfstep.graph.graph import ShapeError
-from halfstep.graph.ops import describe
+from halfstep.graph.graph import ShapeError, describe
 
 
 def _concat(layer: Layer) -> Value:

@@ -14,7 +14,7 @@ from halfstep.formats.darknet.heads import GREEDY_NMS_BETA
 from halfstep.formats.darknet.layers import ACTIVATIONS, INPUT
 from halfstep.formats.darknet.training import DEFAULT_MULTI_SCALE
 from halfstep.formats.model import Definition
-from halfstep.graph import ops
+from halfstep.graph import maps, ops
 from halfstep.graph.graph import Node, Op, Shape
 from halfstep.graph.heads import GaussianYolo, Grid, Head, Region, Yolo, heads_of
 from halfstep.recipe import Augmentation, LayerTraining, Recipe
@@ -195,13 +195,13 @@ def _layer(op: Op, sources: list[int], shapes: list[Shape]) -> tuple[str, Keys]:
     match op:
         case ops.Conv():
             return "convolutional", _convolutional(op)
-        case ops.Antialiased():
+        case maps.Antialiased():
             name, keys = _layer(replace(op.op, stride=op.stride), sources, shapes)
             return name, keys | {"antialiasing": 2 if op.taps == 2 else 1}
         case ops.Linear():
             keys = {"batch_normalize": bool(op.norm) or None, "output": op.features}
             return "connected", keys | _activation(op.activation)
-        case ops.Local():
+        case maps.Local():
             keys = {"filters": op.filters, "size": op.kernel[0], "stride": op.stride[0]}
             return "local", keys | {"pad": op.padding[0]} | _activation(op.activation)
         case ops.Pool():
@@ -209,16 +209,16 @@ def _layer(op: Op, sources: list[int], shapes: list[Shape]) -> tuple[str, Keys]:
             keys = {"size": size, **_stride(op.stride)}
             keys["padding"] = _unless(sum(op.padding[:2]), size - 1)
             return "maxpool" if op.mode == "max" else "local_avgpool", keys
-        case ops.ChannelMax():
+        case maps.ChannelMax():
             return "maxpool", {"maxpool_depth": 1, "out_channels": op.channels}
         case ops.GlobalPool():
             return "avgpool", {}
         case ops.Concat():
             split = {"groups": op.parts, "group_id": op.part} if op.parts > 1 else {}
             return "route", {"layers": sources, **split}
-        case ops.Add() | ops.StridedAdd():
+        case ops.Add() | maps.StridedAdd():
             return "shortcut", {"from": sources[1:], **_activation(op.activation)}
-        case ops.WeightedAdd():
+        case maps.WeightedAdd():
             return "shortcut", {
                 "from": sources[1:],
                 "weights_type": "per_channel" if op.per_channel else "per_feature",
@@ -230,14 +230,14 @@ def _layer(op: Op, sources: list[int], shapes: list[Shape]) -> tuple[str, Keys]:
             if shapes[0] == shapes[1]:
                 return "sam", keys
             return "scale_channels", keys | {"scale_wh": shapes[0][1:] != (1, 1) or None}
-        case ops.Upsample() | ops.SumPool():
+        case ops.Upsample() | maps.SumPool():
             stride = op.factor if isinstance(op, ops.Upsample) else -op.factor
             return "upsample", {"stride": stride, "scale": _unless(op.scale, 1)}
-        case ops.SpaceToDepth():
+        case maps.SpaceToDepth():
             return "reorg" if op.reinterpret else "reorg3d", {"stride": op.block}
-        case ops.DepthToSpace():
+        case maps.DepthToSpace():
             return "reorg3d" if op.reinterpret else "reorg", {"stride": op.block, "reverse": 1}
-        case ops.Crop():
+        case maps.Crop():
             keys = {"crop_height": op.size[0], "crop_width": op.size[1], "flip": op.flip}
             return "crop", keys | {"noadjust": op.scale == 1 or None}
         case ops.Dropout():

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import get_args
 
 from halfstep.formats.darknet.sections import Section
-from halfstep.graph import ops
+from halfstep.graph import maps, ops
 from halfstep.graph.graph import Node, Op, Shape
 
 INPUT = "input"
@@ -91,7 +91,7 @@ def _antialiased(section: Section, op: ops.Conv | ops.Pool) -> Op:
     mode = section.integer("antialiasing", 0)
     if not mode:
         return op
-    return ops.Antialiased(replace(op, stride=(1, 1)), 2 if mode == 2 else 3, op.stride)
+    return maps.Antialiased(replace(op, stride=(1, 1)), 2 if mode == 2 else 3, op.stride)
 
 
 def _convolutional(section: Section, layers: Layers) -> Node:
@@ -160,7 +160,7 @@ def _local(section: Section, layers: Layers) -> Node:
         )
     filters = section.integer("filters", 1, least=1)
     activation = layers.activation(section, "logistic")
-    return layers.node(ops.Local(filters, (size, size), (stride, stride), (pad, pad), activation))
+    return layers.node(maps.Local(filters, (size, size), (stride, stride), (pad, pad), activation))
 
 
 def _window(section: Section) -> tuple[ops.Pair, ops.Pair, ops.Padding]:
@@ -179,7 +179,7 @@ def _window(section: Section) -> tuple[ops.Pair, ops.Pair, ops.Padding]:
 def _maxpool(section: Section, layers: Layers) -> Node:
     if section.flag("maxpool_depth"):
         section.accept("size", "stride")
-        return layers.node(ops.ChannelMax(section.integer("out_channels", 1, least=1)))
+        return layers.node(maps.ChannelMax(section.integer("out_channels", 1, least=1)))
     return layers.node(_antialiased(section, ops.Pool("max", *_window(section))))
 
 
@@ -198,14 +198,14 @@ def _shortcut(section: Section, layers: Layers) -> Node:
         name = section.choice(
             "weights_normalization", ("none", "relu", "avg_relu", "softmax"), "none"
         )
-        weighted = ops.WeightedAdd(
+        weighted = maps.WeightedAdd(
             per_channel=weights == "per_channel",
             normalization="none" if name == "none" else "softmax" if name == "softmax" else "relu",
             activation=activation,
         )
         return layers.node(weighted, *sources)
     sizes = {layers.shapes[name][1:] for name in (layers.previous, *sources)}
-    add = ops.Add if len(sizes) == 1 else ops.StridedAdd
+    add = ops.Add if len(sizes) == 1 else maps.StridedAdd
     return layers.node(add(activation), *sources)
 
 
@@ -221,14 +221,14 @@ def _upsample(section: Section, layers: Layers) -> Node:
     stride, scale = section.integer("stride", 2), section.number("scale", 1.0)
     if stride == 0:
         raise section.error("stride is 0. Set it to the factor to enlarge by.", "stride")
-    return layers.node(ops.Upsample(stride, scale) if stride > 0 else ops.SumPool(-stride, scale))
+    return layers.node(ops.Upsample(stride, scale) if stride > 0 else maps.SumPool(-stride, scale))
 
 
 def _reorg(section: Section, layers: Layers) -> Node:
     block, original = section.integer("stride", 1, least=1), section.name == "reorg"
     if section.flag("reverse"):
-        return layers.node(ops.DepthToSpace(block, reinterpret=not original))
-    return layers.node(ops.SpaceToDepth(block, reinterpret=original))
+        return layers.node(maps.DepthToSpace(block, reinterpret=not original))
+    return layers.node(maps.SpaceToDepth(block, reinterpret=original))
 
 
 def _dropout(section: Section, layers: Layers) -> Node:
@@ -246,7 +246,7 @@ def _crop(section: Section, layers: Layers) -> Node:
             section.remark(f"{key} in [crop] is not applied. Augment through [net] instead.", key)
     size = (section.integer("crop_height", 1, least=1), section.integer("crop_width", 1, least=1))
     scale, shift = (1.0, 0.0) if section.flag("noadjust") else (2.0, -1.0)
-    return layers.node(ops.Crop(size, section.flag("flip"), scale, shift))
+    return layers.node(maps.Crop(size, section.flag("flip"), scale, shift))
 
 
 def _softmax(section: Section, layers: Layers) -> Node:
