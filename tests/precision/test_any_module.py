@@ -9,7 +9,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch.nn.utils import parametrizations
+from torch.nn.utils import parametrizations, rnn
 from torch.utils.checkpoint import checkpoint
 
 from halfstep import HalfstepError, Policy, Rule, prepare
@@ -58,6 +58,12 @@ def attend(m, x):
     return scores.softmax(-1) @ q + F.scaled_dot_product_attention(q, q, q)
 
 
+def packed(m, x):
+    sequences = rnn.pack_padded_sequence(x[:, 0], [6, 4, 3, 1], batch_first=True)
+    state = x[None, :, 1, 0].contiguous()
+    return m.rnn(sequences, hx=(state, state))[0].data
+
+
 def tied():
     first, second = nn.Linear(8, 8), nn.Linear(8, 8)
     second.weight = first.weight
@@ -98,6 +104,9 @@ MODELS = {
         TOKENS,
     ),
     "recurrent": (lambda: Code(lambda m, x: m.rnn(x[:, 0])[0], rnn=nn.LSTM(6, 4)), IMAGES),
+    "packed sequences": (lambda: Code(packed, rnn=nn.LSTM(6, 6, batch_first=True)), IMAGES),
+    "traced": (lambda: torch.fx.symbolic_trace(after_conv(nn.Tanh())), IMAGES),
+    "gated": (lambda: Code(lambda m, x: x * m.gate(x) * x.sigmoid(), gate=nn.Sigmoid()), IMAGES),
     "embedding": (
         lambda: Code(lambda m, x: x * m.words(torch.arange(6)), words=nn.Embedding(6, 6)),
         IMAGES,
@@ -180,6 +189,25 @@ def test_operations_that_need_range_get_it(code):
     install(model, "fp16")
     assert expected.max() > 65504
     assert error(model(x), expected) < 1e-2
+
+
+@pytest.mark.parametrize("code", [lambda m, x: (x + 12).sigmoid(), lambda m, x: m.squash(x + 12)])
+def test_a_confident_wrong_probability_still_has_a_gradient(code):
+    def gradient(model):
+        y = model(x)
+        loss = F.binary_cross_entropy(y, torch.zeros_like(y))
+        return torch.autograd.grad(loss, model.conv.bias)[0]
+
+    model, x = Code(code, squash=nn.Sigmoid()), torch.randn(IMAGES)
+    expected = gradient(model)
+    install(model, "fp16")
+    assert error(gradient(model), expected) < 1e-2
+
+
+def test_a_cropped_input_gets_a_contiguous_result():
+    model = nn.Conv2d(8, 8, 3)
+    install(model, "int16")
+    assert model(torch.randn(IMAGES)[..., 1:]).is_contiguous()
 
 
 def test_nested_outputs_come_back_in_fp32():

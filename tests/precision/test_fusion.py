@@ -94,6 +94,16 @@ def test_a_gradient_penalty_passes_through_a_unit():
     assert_same_gradients(Stage(CODES["modules"][0]), penalty)
 
 
+def test_a_norm_that_was_told_to_stop_tracking_keeps_its_statistics():
+    model, x = Stage(CODES["modules"][0]), torch.randn(4, 3, 24, 24)
+    model.norm.track_running_stats = False
+    stepper = stepper_for(model, "int16")
+    stepper.step(lambda: model(x).mean())
+    assert stepper.plan["norm"].fused
+    assert not model.norm.running_mean.any()
+    assert model.norm.num_batches_tracked == 0
+
+
 def test_emulation_is_not_fused():
     x = torch.randn(4, 3, 24, 24)
     plan, _ = gradients(Stage(CODES["modules"][0]), "fp16", lambda model: model(x).mean())

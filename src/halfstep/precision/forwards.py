@@ -18,7 +18,7 @@ from halfstep.kernels.geometry import Geometry
 from halfstep.precision import products
 from halfstep.precision.functional import Functional
 from halfstep.precision.products import Numerics, Window
-from halfstep.precision.storage import FLOATS, HALVES, WIDE, Storage, each_tensor
+from halfstep.precision.storage import FLOATS, HALVES, WIDE, Storage, each_once, each_tensor
 from halfstep.precision.tf32 import tf32
 
 Forward = Callable[..., Any]
@@ -76,7 +76,7 @@ def _outermost(boundary: Boundary, forward: Forward, args: Any, kwargs: Any) -> 
 
 
 def _is_channels_last(x: object) -> bool:
-    return isinstance(x, Tensor) and x.dim() == 4 and not x.is_contiguous()
+    return isinstance(x, Tensor) and x.dim() == 4 and x.stride(1) == 1 and not x.is_contiguous()
 
 
 def _contiguous_map(x: Tensor) -> Tensor:
@@ -153,8 +153,8 @@ def stock(
     if storage is None and args and isinstance(args[0], Tensor) and args[0].dtype in HALVES:
         storage = Storage(args[0].dtype, args[0].dtype)
     if storage is not None:
-        stored = {id(x): storage(x) for x in args if isinstance(x, Tensor)}
-        args = tuple(stored[id(x)] if isinstance(x, Tensor) else x for x in args)
+        store = each_once(storage)
+        args, kwargs = each_tensor(store, args), each_tensor(store, kwargs)
     with Functional(numerics):
         result = forward(*args, **kwargs)
     return result if storage is None else each_tensor(storage, result)

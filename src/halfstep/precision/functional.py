@@ -14,7 +14,7 @@ from torch.overrides import TorchFunctionMode
 
 from halfstep.precision import fusion
 from halfstep.precision.products import Numerics, Window, convolve, linear
-from halfstep.precision.storage import FLOATS, WIDE, Storage, each_tensor
+from halfstep.precision.storage import FLOATS, WIDE, Storage, each_once, each_tensor
 
 
 def _names(text: str) -> frozenset[str]:
@@ -30,7 +30,7 @@ _PRODUCTS = _CONVOLUTIONS | _names(
 )
 _IN_FP32 = _names(
     """exp exp2 expm1 sinh cosh tan pow __pow__ __rpow__ square reciprocal __rdiv__ rsqrt
-    log log2 log10 log1p logit erfinv acos asin softmax log_softmax softmin gumbel_softmax
+    log log2 log10 log1p logit erfinv acos asin sigmoid softmax log_softmax softmin gumbel_softmax
     logsumexp logcumsumexp sum nansum prod cumsum cumprod dot var std var_mean std_mean cov corrcoef
     norm renorm normalize dist cdist pdist pairwise_distance cosine_similarity local_response_norm
     lp_pool1d lp_pool2d lp_pool3d avg_pool3d grid_sample affine_grid quantile histc
@@ -131,12 +131,8 @@ def _product(func: Any, args: Any, kwargs: Any, numerics: Numerics | None) -> An
     def feed(x: Tensor) -> Tensor:
         return numerics.forward.feed(store(x)) if x.dtype in FLOATS else x
 
-    converted: dict[int, Tensor] = {}  # Attention projects once if query, key and value are one.
-    for operand in operands:
-        if id(operand) not in converted:
-            converted[id(operand)] = feed(operand)
     with numerics.forward.flags():
-        return each_tensor(store, _call(func, lambda x: converted[id(x)], args, kwargs))
+        return each_tensor(store, _call(func, each_once(feed), args, kwargs))
 
 
 def _is_number(x: Tensor) -> bool:

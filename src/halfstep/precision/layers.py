@@ -19,9 +19,10 @@ _PRODUCTS = (
     *(nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d),
 )
 # Sums of exponentials and of squares overflow FP16, and recurrent state gathers rounding error.
+# A sigmoid rounds to 1 from 8.3 on, where a wrong answer would no longer get a gradient.
 _EXACT = (
     *(_Loss, nn.AdaptiveLogSoftmaxWithLoss, nn.Softmax, nn.Softmax2d, nn.Softmin, nn.LogSoftmax),
-    *(nn.CosineSimilarity, nn.PairwiseDistance, nn.RNNBase, nn.RNNCellBase),
+    *(nn.CosineSimilarity, nn.PairwiseDistance, nn.RNNBase, nn.RNNCellBase, nn.Sigmoid),
 )
 # A network's losses, metrics, priors and indices. Its heads decode boxes in FP32 too.
 _EXACT_NODES = {
@@ -69,7 +70,8 @@ def role_of(module: nn.Module) -> Role | None:
         return None
     if children and all(hasattr(child, "layer_kind") for child in children):
         return None
-    if not forward.__module__.startswith("torch.nn.modules."):
+    # The forward that `torch.fx` generates belongs to no module.
+    if not (forward.__module__ or "").startswith("torch.nn.modules."):
         return "code"
     if isinstance(module, _EXACT):
         return "exact"

@@ -31,7 +31,7 @@ _FUSES = "fuses"  # Tells a node that it may use the native unit.
 _ANY_FORMAT = (
     *(_BatchNorm, nn.Identity, nn.Flatten, nn.Dropout, nn.Dropout2d, nn.MaxPool1d, nn.MaxPool2d),
     *(nn.AvgPool2d, nn.AdaptiveAvgPool2d, nn.ReLU, nn.LeakyReLU, nn.Hardtanh, nn.SiLU, nn.GELU),
-    *(nn.Hardswish, nn.Mish, nn.Sigmoid, nn.Tanh),
+    *(nn.Hardswish, nn.Mish, nn.Tanh),
 )
 
 

@@ -72,6 +72,20 @@ def each_tensor(function: Callable[[Tensor], Tensor], tree: Any) -> Any:
     return tree
 
 
+def each_once(function: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
+    """Equal operands stay one tensor: attention projects once if query, key and value are one."""
+    done: list[tuple[Tensor, Tensor]] = []
+
+    def convert(x: Tensor) -> Tensor:
+        for before, after in done:
+            if before is x:
+                return after
+        done.append((x, function(x)))
+        return done[-1][1]
+
+    return convert
+
+
 def _same(new: list[Any], old: Any) -> bool:
     return all(a is b for a, b in zip(new, old, strict=True))
 

@@ -107,10 +107,11 @@ def batch_norm(
     x = abi.dense(x)
     with torch.no_grad():
         statistics = norm.channel_statistics(x)
-        module.running_mean.lerp_(statistics[0], module.momentum)
-        module.running_var.lerp_(statistics[1] * (count / (count - 1)), module.momentum)
-        if module.num_batches_tracked is not None:
-            module.num_batches_tracked.add_(1)
+        if module.track_running_stats:
+            module.running_mean.lerp_(statistics[0], module.momentum)
+            module.running_var.lerp_(statistics[1] * (count / (count - 1)), module.momentum)
+            if module.num_batches_tracked is not None:
+                module.num_batches_tracked.add_(1)
     return _run(_Origin(module, x, (*tensors[:2], statistics), Unit(module.eps, function, slope)))
 
 
