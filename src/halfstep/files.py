@@ -1,8 +1,10 @@
 """Reading text as people save it, and writing files whole or not at all."""
 
 import codecs
+import errno
 import os
 import secrets
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -34,6 +36,25 @@ def read_text(path: StrPath) -> str:
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
+class WriteError(HalfstepError):
+    """The disk refused a file. Whatever was under its name before is still whole."""
+
+
+def cannot_write(path: StrPath, error: OSError) -> WriteError:
+    forbidden = error.errno in (errno.EACCES, errno.EPERM, errno.EROFS)
+    way_out = "Make its folder writable" if forbidden else "Free some space"
+    return WriteError(
+        f"{path}: cannot write it ({error.strerror or error}). {way_out} or choose another place."
+    )
+
+
+def check_writable(folder: Path) -> None:
+    """Makes the folder, and raises `OSError` now if a file could not be written there later."""
+    folder.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryFile(dir=folder, buffering=0) as probe:
+        probe.write(b"0")
+
+
 @contextmanager
 def replacing(path: StrPath) -> Iterator[Path]:
     """Yields a scratch path to write, which replaces `path` only if the block succeeds."""
@@ -47,10 +68,7 @@ def replacing(path: StrPath) -> Iterator[Path]:
             os.fsync(written.fileno())
         scratch.replace(target)
     except OSError as error:
-        raise HalfstepError(
-            f"{target}: cannot write it ({error.strerror or error}). "
-            "Free some space or choose another place."
-        ) from None
+        raise cannot_write(target, error) from None
     finally:
         with suppress(OSError):
             scratch.unlink()

@@ -42,7 +42,7 @@ def test_tests_and_snapshots_come_when_the_solver_says(lmdb_case, cli):
     assert len(re.findall(r"Test net output #0: acc = \S+\n", log)) == 3
     assert len(re.findall(r"Test net output #1: loss = (\S+) \(\* 1 = \1 loss\)", log)) == 3
     assert len(re.findall(r"Train net output #0: loss = (\S+) \(\* 1 = \1 loss\)", log)) == 5
-    assert sorted(path.name for path in Path("new/folder").iterdir()) == [
+    assert sorted(path.name for path in Path("new/folder").glob("*.*")) == [
         f"run_iter_{at}.{suffix}" for at in (4, 5) for suffix in ("caffemodel", "solverstate")
     ]
 

@@ -12,13 +12,14 @@ from torch.nn import functional as F
 
 import halfstep
 from halfstep.cli.main import main
+from halfstep.data import loader
 from halfstep.formats import tensor_file
+from halfstep.report.log import read_log
 from halfstep.training import interruption
 from halfstep.training.checkpoint import read_checkpoint
 from halfstep.training.learner import Learner
 from halfstep.training.objective import Classification
 from halfstep.training.run_folder import RunFolder
-from halfstep.training.run_log import read_log
 from tests.training import tiny
 from tests.training.tiny import assert_identical
 
@@ -114,12 +115,25 @@ def test_default_folders_count_up_and_the_latest_resumes(cli, digits):
     assert Path(cli(*line, 2, "--resume").json["run"]).name == "mlp-2"
 
 
+def test_a_model_whose_name_ends_in_a_number_has_its_own_folders(cli, detector):
+    for name in ("net.cfg", "net-416.cfg"):
+        Path(name).write_text(tiny.DETECTOR)
+
+    def folder(model, *words):
+        return Path(cli("train", model, detector[1], "--json", "--iterations", *words).json["run"])
+
+    assert [folder(model, 1).name for model in ("net.cfg", "net-416.cfg")] == ["net", "net-416"]
+    assert folder("net.cfg", 2, "--resume").name == "net"
+    assert folder("net.cfg", 1).name == "net-2"
+
+
 @pytest.mark.parametrize("epochs", [10, pytest.param(240, marks=pytest.mark.slow)])
 def test_logged_loss_and_accuracy_in_fp16_equal_a_float64_recount(cli, digits, monkeypatch, epochs):
     seen, score = [], Classification.__call__
 
     def watched(self, values, targets, size, images):
-        seen.append((images, (values[0].detach().flatten(1).double(), targets.argmax(1))))
+        if len(targets) == 64:  # The report's audit looks at a part of a batch.
+            seen.append((images, (values[0].detach().flatten(1).double(), targets.argmax(1))))
         return score(self, values, targets, size, images)
 
     monkeypatch.setattr(Classification, "__call__", watched)
@@ -161,18 +175,42 @@ def test_a_second_ctrl_c_stops_at_once(train, monkeypatch):
     assert [path.stem for path in RunFolder(Path("run")).checkpoints()] == ["00000000"]
 
 
-def test_a_run_that_is_out_of_memory_goes_on_in_smaller_passes(train, monkeypatch):
+def exhaust_the_card():
+    raise torch.OutOfMemoryError
+
+
+def exhaust_the_host():
+    torch.empty(2**60, dtype=torch.uint8)
+
+
+@pytest.mark.parametrize("exhaust", [exhaust_the_card, exhaust_the_host])
+def test_a_run_that_is_out_of_memory_goes_on_in_smaller_passes(train, monkeypatch, exhaust):
     learn = Learner.learn
 
     def on_a_small_card(self, batch):
         if self.iteration == 2 and self.recipe.subdivisions < 4:
-            raise torch.OutOfMemoryError
+            exhaust()
         return learn(self, batch)
 
     monkeypatch.setattr(Learner, "learn", on_a_small_card)
     assert "more subdivisions" in train("run", "--iterations", 3).err
     resumed = train("run", "--resume", "--subdivisions", 4)
     assert (resumed.code, "resumed after iteration 2" in resumed.err) == (0, True)
+
+
+def test_no_memory_for_the_model_is_one_message(train, monkeypatch):
+    monkeypatch.setattr(Learner, "__init__", lambda *_, **__: exhaust_the_host())
+    refused = train("run")
+    assert (refused.code, refused.err.count("\n")) == (2, 1)
+    assert "memory ran out" in refused.err
+
+
+def test_the_cache_of_images_has_the_size_that_was_asked_for(train, monkeypatch):
+    budgets, make = [], loader.ImageCache
+    monkeypatch.setattr(loader, "ImageCache", lambda *args: budgets.append(args[1]) or make(*args))
+    train("run", "--iterations", 1, "--cache-mb", 3)
+    train("run", "--iterations", 2, "--resume")
+    assert budgets == [3 * 2**20] * 2
 
 
 @pytest.mark.parametrize("kills", [5, pytest.param(40, marks=pytest.mark.slow)])
@@ -255,6 +293,35 @@ def test_divergence_stops_at_the_last_good_checkpoint_and_clears_precision(train
     assert str(Path("run/checkpoints/00000000.safetensors")) in stopped.err
     assert not Path("run/model.safetensors").exists()
     assert train("run", "--resume", "--lr", 0.001, "--iterations", 5).code == 0
+
+
+def test_a_checkpoint_that_had_already_blown_up_is_not_called_good(train, monkeypatch):
+    learn = Learner.learn
+
+    def blow_up(self, batch):
+        lesson = learn(self, batch)
+        if self.iteration >= 3:  # The loss is huge before it is infinite.
+            self.network.get_submodule("4").conv.weight.data *= 1e5
+        return lesson
+
+    train("whole", "-p", "fp32")
+    with monkeypatch.context() as patch:
+        patch.setattr(Learner, "learn", blow_up)
+        stopped = train("run", "-p", "fp32", "--checkpoint-every", 1)
+    assert records("run", "step")[3]["loss"] > 1e6
+    assert str(Path("run/checkpoints/00000002.safetensors")) in stopped.err
+    assert "resumed after iteration 2" in train("run", "--resume").err
+    assert_same_run("run", "whole")
+
+
+def test_resuming_with_other_data_or_weights_is_remarked_on(cli, train, detector):
+    train("run", "--iterations", 1)
+    assert "warning" not in train("run", "--resume").err
+    other = tiny.detector(Path("other"))[1]
+    words = "--out", "run", "--resume", "-w", "run/model.weights"
+    remarks = cli("train", detector[0], other, *words).err
+    assert f"the run trained on {detector[1]} so far" in remarks
+    assert "model.weights: it is not used" in remarks
 
 
 def test_a_repaired_plan_is_kept_with_the_run(train, detector):

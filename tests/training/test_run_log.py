@@ -3,7 +3,8 @@ from pathlib import Path
 import pytest
 
 from halfstep.errors import HalfstepError, HalfstepWarning
-from halfstep.training.run_log import RunLog, read_log
+from halfstep.report.log import read_log
+from halfstep.training.run_log import RunLog
 
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "run-log-v1.jsonl"
 

@@ -62,6 +62,12 @@ _COUNT = click.IntRange(min=1)
     type=click.Choice(["fp32", "fp16", "bf16"]),
     help="What model.safetensors and model.caffemodel store.  [default: fp32]",
 )
+@click.option(
+    "--cache-mb",
+    type=click.IntRange(min=0),
+    metavar="MB",
+    help="Memory for keeping decoded images; 0 for none.  [default: 1024]",
+)
 @click.option("--graph", is_flag=True, help="Replay the network as CUDA graphs.")
 @options.names
 @options.device
@@ -126,6 +132,7 @@ def _introduce(run: "Run", resume: bool) -> None:
     else:
         state = ", from the beginning" if resume else ""
     note(f"run        {run.folder.path}{state}")
+    note(f"report     {run.folder.report}")
     note(f"model      {start.request.model}, {parameters:,} parameters, on {learner.device}")
     note(
         f"data       {len(start.training):,} images of {len(start.training.names)} classes; "
@@ -188,12 +195,15 @@ def _conclude(run: "Run", evaluation: "Evaluation") -> None:
     if run.folder.caffemodel.exists():
         stored = "FLOAT16" if run.start.request.save_precision == "fp16" else "FLOAT"
         show(f"wrote {run.folder.caffemodel}, with {stored} weights")
+    if run.folder.report.exists():
+        show(f"wrote {run.folder.report}")
 
 
 def _as_json(run: "Run", evaluation: "Evaluation") -> dict[str, Any]:
     return {
         "run": run.folder.path,
         "weights": run.folder.model,
+        "report": run.folder.report if run.folder.report.exists() else None,
         "iterations": evaluation.iteration,
         "metrics": evaluation.scores.as_json(),
         "precision": str(run.learner.stepper.plan.policy),

@@ -6,6 +6,7 @@ from contextlib import nullcontext
 from dataclasses import asdict, dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -23,6 +24,24 @@ from halfstep.precision.storage import DTYPES, Storage, each_tensor
 from halfstep.precision.text import columns, label, mention
 from halfstep.precision.tf32 import tf32
 
+_ROUNDS_TO_ZERO = 2.0**-25
+"""Half of FP16's smallest subnormal."""
+
+
+@dataclass(frozen=True)
+class Range:
+    """The magnitudes that are not zero, as FP32 computes them. Gradients include the loss scale.
+
+    All but the peak are from a sample.
+    """
+
+    low: float
+    """One in a hundred is smaller."""
+    median: float
+    peak: float
+    underflow: float
+    """The share that FP16 would round to zero."""
+
 
 @dataclass(frozen=True)
 class Observed:
@@ -33,6 +52,8 @@ class Observed:
     kernels: tuple[str, ...]
     headroom: float | None
     """How many times larger the values could be before they overflow. Below 1, they do."""
+    range: Range | None = None
+    """None if all are zero, or one is not finite."""
 
     def __str__(self) -> str:
         return (self.type or "-") + (f" ({', '.join(self.kernels)})" if self.kernels else "")
@@ -101,6 +122,21 @@ def audit(
             the default is the mean of the outputs under random signs.
     strict  raise if any layer did not run as it was asked to
     """
+    result = examine(model, inputs, loss or _signed_mean)
+    if strict and result.differences:
+        first = result.differences[0]
+        raise HalfstepError(
+            f"{len(result.differences)} layers did not run as asked. The first is "
+            f"{mention(first.name)}: asked {first.asked}, ran {first.forward} forward and "
+            f"{first.backward} backward ({first.reason}). Give it a rule for what it can do."
+        )
+    return result
+
+
+def examine(
+    model: nn.Module, inputs: Any, loss: Callable[[Any], Tensor], batch: int | None = None
+) -> Audit:
+    """`audit`, for inputs that may be only a part of a pass of `batch` samples."""
     model = unwrap(model)
     runtime, device = runtime_of(model), device_of(model)
     if runtime is None:
@@ -114,11 +150,12 @@ def audit(
     rollback.mark()
 
     def observe(plan: Plan) -> Observer:
-        observer = Observer(model, layers, {x.name: Storage.of(x.resolved) for x in plan.layers})
+        planned = {x.name: Storage.of(x.resolved) for x in plan.layers}
+        observer = Observer(model, layers, planned, batch)
         flags = tf32(plan.tf32) if runtime and device.type == "cuda" else nullcontext()
         try:
             with flags, torch.enable_grad(), observer.watching():
-                _both_passes(model, inputs, loss or _signed_mean, scale)
+                _both_passes(model, inputs, loss, scale)
         finally:
             rollback.restore()
         return observer
@@ -131,20 +168,13 @@ def audit(
                 observe(plan)
                 plan = runtime.plan
                 scale = runtime.loss_scale or _first_scale(plan.settled())
-            seen = observe(plan)
-            runtime.use(runtime.in_fp32())
-            reference = observe(runtime.plan)
+            seen = reference = observe(plan)
+            if not plan.plain:
+                runtime.use(runtime.in_fp32())
+                reference = observe(runtime.plan)
 
     rows = (_row(each, layers[each.name][1], seen, reference, capabilities) for each in plan.layers)
-    result = Audit(str(plan.policy), plan.device, scale, tuple(rows))
-    if strict and result.differences:
-        first = result.differences[0]
-        raise HalfstepError(
-            f"{len(result.differences)} layers did not run as asked. The first is "
-            f"{mention(first.name)}: asked {first.asked}, ran {first.forward} forward and "
-            f"{first.backward} backward ({first.reason}). Give it a rule for what it can do."
-        )
-    return result
+    return Audit(str(plan.policy), plan.device, scale, tuple(rows))
 
 
 def _first_scale(plan: Plan) -> float:
@@ -185,10 +215,10 @@ def _row(
     sides, differs = [], False
     for direction in ("forward", "backward"):
         side = seen.sides[layer.name, direction]
-        peak = reference.sides[layer.name, direction].peak
+        extent = _range(reference.sides[layer.name, direction])
         limit = torch.finfo(DTYPES.get(side.type or "", torch.float32)).max
-        headroom = limit / peak if 0 < peak < math.inf else None
-        sides.append(Observed(side.type, tuple(side.kernels), headroom))
+        headroom = limit / extent.peak if extent else None
+        sides.append(Observed(side.type, tuple(side.kernels), headroom, extent))
         differs |= _differs(layer, role, direction, side, capabilities)
 
     kept, wanted = (each.sides[layer.name, "backward"].nonzero for each in (seen, reference))
@@ -202,6 +232,15 @@ def _row(
     return LayerAudit(
         layer.name, layer.kind, layer.asked, sides[0], sides[1], emulated, flushed, differs, reason
     )
+
+
+def _range(side: Side) -> Range | None:
+    if not 0 < side.peak < math.inf:
+        return None
+    sample = np.concatenate([each.numpy() for each in side.sample])
+    sample = np.sort(sample[sample > 0]) if (sample > 0).any() else np.array([side.peak])
+    low, median = (float(sample[int(len(sample) * share)]) for share in (0.01, 0.5))
+    return Range(low, median, side.peak, float((sample <= _ROUNDS_TO_ZERO).mean()))
 
 
 def _differs(

@@ -17,6 +17,9 @@ from halfstep.precision.storage import HALVES, NAMES, Storage
 
 _PRODUCTS = {"convolution", "convolution_backward", "mm", "addmm", "bmm", "baddbmm", "mv"}
 _INT16_PRODUCTS = {"conv2d", "conv2d_input_grad", "conv2d_weight_grad"}
+_SAMPLE = 8192
+_STRIDE = 2_654_435_761
+"""A prime, so that its multiples visit no element twice and favour no channel or row."""
 
 
 @dataclass
@@ -27,16 +30,31 @@ class Side:
     kernels: list[str] = field(default_factory=list)
     peak: float = 0.0
     nonzero: int = 0
+    sample: list[Tensor] = field(default_factory=list)
+    """Magnitudes from all over each tensor, on the host."""
+
+    def take_in(self, x: Tensor) -> None:
+        self.peak = max(peak_of(x), self.peak)
+        places = torch.arange(min(x.numel(), _SAMPLE), device=x.device) * _STRIDE % x.numel()
+        self.sample.append(x.take(places).abs().float().cpu())
 
 
 class Observer(Watcher):
     def __init__(
-        self, model: nn.Module, layers: Layers, planned: Mapping[str, Storage | None]
+        self,
+        model: nn.Module,
+        layers: Layers,
+        planned: Mapping[str, Storage | None],
+        batch: int | None = None,
     ) -> None:
-        """`planned` only says where 16-bit values may be travelling in FP32 tensors."""
+        """`planned` only says where 16-bit values may be travelling in FP32 tensors.
+
+        `batch` is the size of the pass that the watched one is a part of. The int16 algorithm is a
+        function of the shape, and is named for that size.
+        """
         super().__init__(model, layers)
         self.sides: dict[tuple[str | None, str], Side] = defaultdict(Side)
-        self._planned = planned
+        self._planned, self._batch = planned, batch
         self._widened: dict[int, torch.dtype] = {}
         self._arrived: dict[int, Side] = {}
 
@@ -86,8 +104,8 @@ class Observer(Watcher):
     def _int16_kernel(self, layer: str | None, x: Tensor) -> str:
         module, role = self.layers[layer or ""]
         geometry = describe("", module, role or "code", None).geometry
-        batch, channels, height, width = x.shape
-        return cpu.kernel_name(geometry, (batch, channels, height, width)) if geometry else "int16"
+        shape = (self._batch or len(x), *x.shape[1:])
+        return cpu.kernel_name(geometry, shape) if geometry else "int16"
 
     def _output(self, name: str, _: nn.Module, __: object, result: Any) -> None:
         side, storage = self.sides[name, "forward"], self._planned.get(name)
@@ -95,7 +113,7 @@ class Observer(Watcher):
         for output in floats_in(result):
             side.type = _name(self._held_in(output) if carried else output.dtype)
             with self._unseen():
-                side.peak = max(peak_of(output.detach()), side.peak)
+                side.take_in(output.detach())
             if output.requires_grad and output.grad_fn is not None:
                 output.register_hook(partial(self._gradient, name))
 
@@ -109,7 +127,7 @@ class Observer(Watcher):
             self._arrived[address_of(gradient)] = side
         with self._unseen():
             stored = gradient.to(storage.gradients) if storage and carried else gradient
-            side.peak = max(peak_of(stored), side.peak)
+            side.take_in(stored)
             side.nonzero += int(stored.count_nonzero())
 
     def _unseen(self) -> Any:

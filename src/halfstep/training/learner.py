@@ -17,6 +17,7 @@ from halfstep.errors import warn
 from halfstep.formats.model import Weights
 from halfstep.network.network import Network
 from halfstep.policy import Policy
+from halfstep.precision.audit import Audit, examine
 from halfstep.precision.stepper import StepResult, prepare
 from halfstep.recipe import Recipe
 from halfstep.training.average import Average
@@ -24,6 +25,7 @@ from halfstep.training.objective import objective_of
 from halfstep.training.plateau import Plateau
 from halfstep.training.schedule import rate_at
 from halfstep.training.solver_rule import SolverRule
+from halfstep.training.soundness import Soundness
 from halfstep.training.update_rule import UpdateRule
 from halfstep.training.warm_statistics import WarmStatistics, check_statistics
 
@@ -76,6 +78,7 @@ class Learner:
         clip_norm = recipe.solver.clip_norm if recipe.solver else None
         self.stepper = prepare(network, self.rule.optimizer, self._policy, clip_norm=clip_norm)
         self.plateau = Plateau()
+        self.soundness = Soundness()
         self.average = Average(network, recipe.ema, recipe.iterations)
         check_statistics(network, recipe.batch // recipe.subdivisions)
         self._statistics = WarmStatistics(network, recipe.subdivisions)
@@ -123,12 +126,26 @@ class Learner:
         right = sum(map(int, correct.values())) if correct else None
         loss = result.loss / self._objective.terms
         self.plateau.follow(recipe.schedule, update, loss)
+        self.soundness.follow(loss)
         return Lesson(result, loss, rate, len(images), size, right, measures=measures)
 
     def engine(self, weights: Weights) -> Engine:
         """These weights in the run's precision, to evaluate. It shares nothing with the network."""
         snapshot = Network(self.network.definition, weights).eval()
         return compile(snapshot, self._policy, device=self.device)
+
+    def audit(self, batch: Batch, images: int) -> Audit:
+        """What the batch's first `images` show of a training pass. It changes nothing."""
+        x, objective = batch.images[:images].to(self.device), self._objective
+        size = (x.shape[-2], x.shape[-1])
+
+        def loss(values: Sequence[Tensor]) -> Tensor:
+            # Over the whole batch, so that each image's gradients have their size in a real step.
+            score = objective(values, batch.targets[:images], size, self.network.seen)
+            return score.loss / len(batch.images)
+
+        share = len(batch.images) // self.recipe.subdivisions
+        return examine(self.network, (x, objective.nodes), loss, share)
 
     def describe_precision(self) -> str:
         """What really runs. Under `auto` that is known after the first update."""
@@ -141,6 +158,7 @@ class Learner:
             "stepper": self.stepper.state_dict(),
             "average": self.average.tensors,
             "plateau": asdict(self.plateau),
+            "soundness": asdict(self.soundness),
         }
 
     def restore(self, iteration: int, state: dict[str, Any]) -> None:
@@ -148,6 +166,7 @@ class Learner:
         self.stepper.load_state_dict(state["stepper"])
         self.average.load(state["average"])
         self.plateau = Plateau(**state.get("plateau", {}))
+        self.soundness = Soundness(**state.get("soundness", {}))
 
     def _new_forward(self) -> Callable[[Tensor, tuple[str, ...]], Sequence[Tensor]]:
         if not self._graph:

@@ -3,10 +3,9 @@
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
-import torch
-
+from halfstep.data.cache import DEFAULT_BUDGET
 from halfstep.data.loader import Batch, Loader
 from halfstep.data.samples import DataSet, DetectionSet
 from halfstep.errors import HalfstepError
@@ -15,6 +14,7 @@ from halfstep.graph.heads import heads_of
 from halfstep.graph.ops import describe
 from halfstep.training.interruption import Interrupted, StopRequest, deferred_signals
 from halfstep.training.learner import Learner, Lesson
+from halfstep.training.memory import is_out_of_memory
 
 
 @dataclass(frozen=True)
@@ -25,6 +25,7 @@ class Step:
     seconds: float
     waited: float
     """The part of `seconds` spent waiting for the batch."""
+    batch: Batch = field(repr=False)
 
 
 def check_task(graph: Graph, dataset: DataSet) -> None:
@@ -44,7 +45,9 @@ def check_task(graph: Graph, dataset: DataSet) -> None:
 
 
 @contextmanager
-def training(learner: Learner, dataset: DataSet, last: int) -> Iterator[Iterator[Step]]:
+def training(
+    learner: Learner, dataset: DataSet, last: int, cache_bytes: int = DEFAULT_BUDGET
+) -> Iterator[Iterator[Step]]:
     """The steps from where the learner stands up to iteration `last`, each made when asked for.
 
     Between two steps the learner may be saved or evaluated. That is also where Ctrl-C and SIGTERM
@@ -62,6 +65,7 @@ def training(learner: Learner, dataset: DataSet, last: int) -> Iterator[Iterator
         seed=learner.seed,
         iterations=recipe.iterations,
         pin_memory=learner.device.type == "cuda",
+        cache_bytes=cache_bytes,
     )
     with deferred_signals() as stop, loader.stream(learner.iteration, last) as batches:
         yield _steps(learner, batches, stop)
@@ -69,17 +73,26 @@ def training(learner: Learner, dataset: DataSet, last: int) -> Iterator[Iterator
 
 def _steps(learner: Learner, batches: Iterator[Batch], stop: StopRequest) -> Iterator[Step]:
     asked = time.perf_counter()
-    for batch in batches:
-        arrived = time.perf_counter()
+    recipe = learner.recipe
+    while True:
+        batch = None
         try:
+            if (batch := next(batches, None)) is None:
+                return
+            arrived = time.perf_counter()
             lesson = learner.learn(batch)
-        except torch.OutOfMemoryError:
-            share = learner.recipe.batch // learner.recipe.subdivisions
-            raise HalfstepError(
-                f"iteration {learner.iteration + 1}: a pass of {share} images does not fit the "
+        except Exception as error:
+            if not is_out_of_memory(error):
+                raise
+            problem = (
+                f"a batch of {recipe.batch} images does not fit the memory. Use a smaller batch, "
+                "input or cache of images."
+                if batch is None
+                else f"a pass of {recipe.batch // recipe.subdivisions} images does not fit the "
                 f"memory of {learner.device}. Use more subdivisions, or a smaller input."
-            ) from None
-        yield Step(learner.iteration, lesson, time.perf_counter() - asked, arrived - asked)
+            )
+            raise HalfstepError(f"iteration {learner.iteration + 1}: {problem}") from None
+        yield Step(learner.iteration, lesson, time.perf_counter() - asked, arrived - asked, batch)
         if stop.signal_number is not None:
             raise Interrupted(stop.signal_number, learner.iteration)
         asked = time.perf_counter()

@@ -1,12 +1,14 @@
 """What the user asks of a run, and the recipe and the length that come of it."""
 
 import math
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
+from halfstep.data.cache import DEFAULT_BUDGET
 from halfstep.data.sampling import iterations_for
-from halfstep.errors import HalfstepError
+from halfstep.errors import HalfstepError, warn
 from halfstep.recipe import Recipe
 
 
@@ -28,6 +30,7 @@ class Request:
     evaluate_every: int | None = None
     checkpoint_every: int | None = None
     save_precision: str = "fp32"
+    cache_mb: int = DEFAULT_BUDGET >> 20
 
     def __post_init__(self) -> None:
         if self.epochs is not None and self.iterations is not None:
@@ -45,7 +48,15 @@ class Request:
             )
         if "epochs" in given or "iterations" in given:
             earlier = {**earlier, "epochs": None, "iterations": None}
-        return cls(**{**earlier, **given})
+        if _other_path(given, earlier, "data"):
+            before = earlier["data"] or "the model's own data"
+            warn(f"{given['data']}: the run trained on {before} so far, and goes on with this one.")
+        if _other_path(given, earlier, "weights"):
+            warn(
+                f"{given['weights']}: it is not used, because a resumed run takes its weights from "
+                "its checkpoint. To start from this file, leave out --resume and give a new --out."
+            )
+        return cls(**{**earlier, **given, "weights": earlier["weights"]})
 
     def recipe(self, written: Recipe) -> Recipe:
         """The model's recipe with the batch and the rate that were asked for."""
@@ -74,3 +85,8 @@ class Request:
                 f"{self.model}: it does not say how long to train. Give --epochs or --iterations."
             )
         return length
+
+
+def _other_path(given: Mapping[str, Any], earlier: Mapping[str, Any], key: str) -> bool:
+    now, before = given.get(key), earlier[key]
+    return now is not None and not (before and os.path.realpath(now) == os.path.realpath(before))

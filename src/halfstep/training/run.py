@@ -7,25 +7,27 @@ import warnings
 from collections.abc import Generator, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
+from functools import partial
 from typing import Any
 
 import torch
 
-from halfstep import __version__
 from halfstep.engine.evaluate import Progress, Scores, evaluate
 from halfstep.errors import HalfstepError, HalfstepWarning
-from halfstep.files import write_atomically
+from halfstep.files import WriteError, write_atomically
 from halfstep.formats.model import Weights
 from halfstep.formats.model_file import read_model
-from halfstep.formats.records import to_json
 from halfstep.network.network import Network
 from halfstep.precision.repair import DivergenceError
 from halfstep.training.checkpoint import Checkpoint, write_checkpoint
+from halfstep.training.facts import facts_of
+from halfstep.training.held_out import on_readable
 from halfstep.training.interruption import Interrupted
+from halfstep.training.journal import Journal
 from halfstep.training.loop import Step, training
+from halfstep.training.memory import reporting_memory
 from halfstep.training.request import Request
 from halfstep.training.run_folder import RunFolder
-from halfstep.training.run_log import RunLog
 from halfstep.training.start import Start, begin, checkpoint_in, take_up
 from halfstep.training.tally import Tally
 
@@ -55,7 +57,7 @@ def open_run(
 
     `settings` are the fields of a `Request` that the user gave.
     """
-    with folder.locked():
+    with folder.locked(), reporting_memory(settings["model"]), _naming_what_is_safe(folder):
         checkpoint = checkpoint_in(folder, resume)
         if checkpoint is None:
             start, tallies = begin(Request(**settings), device, graph), [Tally(), Tally()]
@@ -65,31 +67,46 @@ def open_run(
             request = Request.resuming(checkpoint.state["request"], settings)
             start = take_up(checkpoint, request, device, graph)
             tallies = [Tally(**tally) for tally in checkpoint.state["tallies"]]
-            folder.tidy_checkpoints(checkpoint.iteration)
+            folder.tidy_checkpoints(checkpoint.iteration, start.learner.soundness.last_good)
         del checkpoint  # It holds a copy of every tensor.
-        with RunLog(folder.log, start.learner.iteration, _facts(start)) as log:
-            yield Run(folder, start, log, *tallies)
+        learner, held_out = start.learner, start.held_out
+        facts = facts_of(learner, asdict(start.request), start.training, held_out, start.last)
+        with Journal(folder, learner, held_out, facts) as journal:
+            yield Run(folder, start, journal, *tallies)
+
+
+@contextmanager
+def _naming_what_is_safe(folder: RunFolder) -> Iterator[None]:
+    try:
+        yield
+    except WriteError as error:
+        if not (checkpoints := folder.checkpoints()):
+            raise
+        raise WriteError(
+            f"{error} The run is safe in {checkpoints[0]}, and --resume goes on from there, also "
+            "in a copy of the folder."
+        ) from None
 
 
 class Run:
     def __init__(
-        self, folder: RunFolder, start: Start, log: RunLog, whole: Tally, recent: Tally
+        self, folder: RunFolder, start: Start, journal: Journal, whole: Tally, recent: Tally
     ) -> None:
         self.folder, self.start, self.learner = folder, start, start.learner
         self.whole = whole
         """The sums of all steps."""
         self._recent = recent
-        self._log = log
-        self._recorded_plan: object = None
+        self._journal = journal
+        self._written_plan: object = None
         self._saved_at = self.learner.iteration
         self._save_by = time.monotonic() + _CHECKPOINT_SECONDS
 
     def train(self) -> Generator[Step | Evaluation, None, None]:
         """Trains to the last iteration, telling what happens."""
-        last, spacing = self.start.last, self.start.request.evaluate_every
-        if spacing is None:
+        request, last = self.start.request, self.start.last
+        if (spacing := request.evaluate_every) is None:
             spacing = min(max(math.ceil(last / 5), 100), 5000)
-        with training(self.learner, self.start.training, last) as steps:
+        with training(self.learner, self.start.training, last, request.cache_mb << 20) as steps:
             try:
                 for step in steps:
                     self._record(step)
@@ -99,69 +116,48 @@ class Run:
                     if self._checkpoint_is_due():
                         self._save()
             except DivergenceError as error:
-                self._log.write("stop", self.learner.iteration + 1, reason=str(error))
+                good = self.folder.go_back_to(self.learner.soundness.last_good)
                 raise HalfstepError(
                     f"iteration {self.learner.iteration + 1}: {error} The last good checkpoint is "
-                    f"{self.folder.checkpoint(self._saved_at)}, and --resume goes on from it."
+                    f"{good}, and --resume goes on from it."
                 ) from None
-            except (Interrupted, HalfstepError) as stop:
+            except (Interrupted, HalfstepError):
                 self._save()
-                self._log.write("stop", self.learner.iteration, reason=str(stop))
                 raise
             self._save()
 
     def finish(self, progress: Progress | None = None) -> Evaluation:
         """Writes the model's files, and scores the weights as they are stored there."""
-        network, precision = self.learner.network, self.start.request.save_precision
-        network.save(self.folder.model, precision)
+        network, folder = self.learner.network, self.folder
+        precision = self.start.request.save_precision
+        with self._journal.snapshot(precision, folder.model):
+            network.save(folder.model, precision)
         if network.definition.layout:
-            network.save(self.folder.caffemodel, "fp16" if precision == "fp16" else "fp32")
+            precision = "fp16" if precision == "fp16" else "fp32"
+            with self._journal.snapshot(precision, folder.caffemodel):
+                network.save(folder.caffemodel, precision)
         else:
-            _write_darknet_files(self.folder, network)
-        evaluation = self._evaluate(read_model(self.folder.model)[1], progress)
-        self._log.write("end", self.learner.iteration, training=self.whole.as_json())
+            with self._journal.snapshot("fp32", folder.model.with_suffix(".weights")):
+                _write_darknet_files(folder, network)
+        evaluation = self._evaluate(read_model(folder.model)[1], progress)
+        self._journal.end(training=self.whole.as_json())
         return evaluation
 
     def _record(self, step: Step) -> None:
         self.whole.add(step)
         self._recent.add(step)
-        lesson = step.lesson
-        for repair in lesson.result.repairs:
-            self._log.write("repair", step.iteration, **repair.as_json())
-        if lesson.skipped:
-            self._log.write("skip", step.iteration, files=lesson.skipped)
-        self._record_plan()
-        self._log.write(
-            "step",
-            step.iteration,
-            loss=lesson.loss,
-            rate=lesson.rate,
-            scale=lesson.result.scale,
-            images=lesson.images,
-            correct=lesson.correct,
-            size=lesson.size,
-            seconds=round(step.seconds, 6),
-            waited=round(step.waited, 6),
-        )
-
-    def _record_plan(self) -> None:
-        plan = self.learner.stepper.plan
-        if plan is not self._recorded_plan:
-            self._recorded_plan = plan
+        self._journal.step(step)
+        if (plan := self.learner.stepper.plan) is not self._written_plan:
+            self._written_plan = plan
             write_atomically(self.folder.plan, json.dumps(plan.as_json(), indent=2) + "\n")
-            self._log.write("plan", self.learner.iteration, plan=plan.as_json())
 
     def _evaluate(self, weights: Weights, progress: Progress | None = None) -> Evaluation:
-        held_out = self.start.held_out
-        scores = evaluate(self.learner.engine(weights), held_out, progress=progress)
+        began, engine = time.monotonic(), self.learner.engine(weights)
+        scores = on_readable(self.start.held_out, partial(evaluate, engine, progress=progress))
         evaluation = Evaluation(self.learner.iteration, scores, self._recent)
         self._recent = Tally()
-        self._log.write(
-            "evaluation",
-            evaluation.iteration,
-            split=held_out.split,
-            metrics=scores.as_json(),
-            training=evaluation.training.as_json(),
+        self._journal.evaluation(
+            began, scores.headline, scores.as_json(), training=evaluation.training.as_json()
         )
         return evaluation
 
@@ -174,14 +170,16 @@ class Run:
         if self._saved_at == self.learner.iteration:
             return
         began = time.monotonic()
-        self._log.sync()
-        _write_checkpoint(self.folder, self.start, [self.whole, self._recent])
-        self._saved_at, now = self.learner.iteration, time.monotonic()
+        with self._journal.checkpoint():
+            _write_checkpoint(self.folder, self.start, [self.whole, self._recent])
+            self._saved_at, now = self.learner.iteration, time.monotonic()
         self._save_by = now + max(_CHECKPOINT_SECONDS, (now - began) / _CHECKPOINT_SHARE)
 
 
 def _write_checkpoint(folder: RunFolder, start: Start, tallies: list[Tally]) -> None:
     learner, network = start.learner, start.learner.network
+    path = folder.checkpoint(learner.iteration)
+    learner.soundness.saved(path.name)
     state = {
         "request": asdict(start.request),
         "images": len(start.training),
@@ -190,8 +188,8 @@ def _write_checkpoint(folder: RunFolder, start: Start, tallies: list[Tally]) -> 
         "learner": learner.state(),
     }
     checkpoint = Checkpoint(network.definition, network.weights(), learner.iteration, state)
-    write_checkpoint(folder.checkpoint(learner.iteration), checkpoint)
-    folder.tidy_checkpoints(learner.iteration)
+    write_checkpoint(path, checkpoint)
+    folder.tidy_checkpoints(learner.iteration, learner.soundness.last_good)
 
 
 def _write_darknet_files(folder: RunFolder, network: Network) -> None:
@@ -200,23 +198,9 @@ def _write_darknet_files(folder: RunFolder, network: Network) -> None:
     try:
         with warnings.catch_warnings(action="ignore", category=HalfstepWarning):
             network.save(cfg)
+    except WriteError:
+        raise
     except HalfstepError:
         return
     network.save(weights)
     write_atomically(names, "".join(f"{name}\n" for name in network.definition.names))
-
-
-def _facts(start: Start) -> dict[str, Any]:
-    """What the log records each time the run is started."""
-    return {
-        "time": round(time.time()),
-        "halfstep": __version__,
-        "torch": torch.__version__,
-        "device": str(start.learner.device),
-        "threads": torch.get_num_threads(),
-        "request": asdict(start.request),
-        "iterations": start.last,
-        "recipe": to_json(start.learner.recipe),
-        "names": start.training.names,
-        "images": {"training": len(start.training), "held_out": len(start.held_out)},
-    }

@@ -5,15 +5,19 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from itertools import count
 from pathlib import Path
 
 from filelock import FileLock, Timeout
 
 from halfstep.errors import HalfstepError
+from halfstep.files import cannot_write, check_writable
+from halfstep.report.log import NAME, LogReader
 
 _DARKNET_SUFFIXES = (".cfg", ".weights", ".names")
 _CHECKPOINTS_KEPT = 2
 _LOCK = ".lock"
+_SCRATCH = re.compile(r"\.(log|plan|report|model|\d+)\.[0-9a-f]{8}\.part\.\w+")
 
 
 @dataclass(frozen=True)
@@ -22,7 +26,11 @@ class RunFolder:
 
     @property
     def log(self) -> Path:
-        return self.path / "log.jsonl"
+        return self.path / NAME
+
+    @property
+    def report(self) -> Path:
+        return self.path / "report.html"
 
     @property
     def plan(self) -> Path:
@@ -50,40 +58,54 @@ class RunFolder:
         numbered = [path for path in found if path.stem.isdecimal()]
         return sorted(numbered, key=lambda path: int(path.stem), reverse=True)
 
-    def tidy_checkpoints(self, newest: int) -> None:
-        """Keeps that one and the one before. Any later one was found to be damaged."""
+    def tidy_checkpoints(self, newest: int, good: str | None) -> None:
+        """Keeps that one, the one before, and the one named `good`. A later one is damaged."""
         paths = self.checkpoints()
         intact = [path for path in paths if int(path.stem) <= newest]
         for path in set(paths) - set(intact[:_CHECKPOINTS_KEPT]):
-            path.unlink()
+            if path.name != good:
+                with suppress(OSError):  # It only takes space.
+                    path.unlink()
+
+    def go_back_to(self, good: str | None) -> Path:
+        """Renames the checkpoints after that one, or after the oldest, out of `--resume`'s way."""
+        paths = self.checkpoints()
+        kept = next((path for path in paths if path.name == good), paths[-1])
+        for path in paths[: paths.index(kept)]:
+            try:
+                path.replace(path.with_suffix(".diverged.safetensors"))
+            except OSError as error:
+                raise cannot_write(path, error) from None
+        return kept
 
     def contents(self) -> list[Path]:
         """What is there of the files that a run writes."""
-        files = [self.log, self.plan, self.model, self.caffemodel, *self.darknet_files]
+        files = [self.log, self.report, self.plan, self.model, self.caffemodel, *self.darknet_files]
         return [path for path in files if path.exists()] + self.checkpoints()
 
     @contextmanager
-    def locked(self) -> Iterator[None]:
+    def locked(self, setting: str = "--out") -> Iterator[None]:
         """Makes the folder and keeps other runs out. The system frees the lock of a dead one."""
         lock, is_new = FileLock(self.path / _LOCK), not os.path.exists(self.path)
         try:
-            self.path.mkdir(parents=True, exist_ok=True)
+            check_writable(self.path)
             lock.acquire(timeout=0)
         except Timeout:
             raise HalfstepError(
                 f"{self.path}: another process is training into this folder. Wait for it, or "
-                "choose another --out."
+                f"choose another {setting}."
             ) from None
         except OSError as error:
             raise HalfstepError(
                 f"{self.path}: cannot use it as a run folder ({error.strerror}). "
-                "Choose another --out."
+                f"Choose another {setting}."
             ) from None
         try:
             # Half-written files of a run that was killed.
             for scratch in [*self.path.glob(".*.part.*"), *self.path.glob("checkpoints/.*")]:
-                if re.fullmatch(r"\.(log|plan|model|\d+)\.[0-9a-f]{8}\.part\.\w+", scratch.name):
-                    scratch.unlink()
+                if _SCRATCH.fullmatch(scratch.name):
+                    with suppress(OSError):
+                        scratch.unlink()
             yield
         finally:
             lock.release()
@@ -98,6 +120,19 @@ def default_folder(name: str, *, resume: bool) -> RunFolder:
     root = Path("runs")
     pattern = re.compile(rf"{re.escape(name)}(?:-(\d+))?")
     matches = (pattern.fullmatch(path.name) for path in root.glob("*"))
-    latest = max((int(match[1] or 1) for match in matches if match), default=0)
-    number = latest if resume else latest + 1
-    return RunFolder(root / (name if number <= 1 else f"{name}-{number}"))
+    # `yolov3-416` may be a run of yolov3-416.cfg, and not the 416th of yolov3.cfg.
+    ours = {int(m[1] or 1): root / m[0] for m in matches if m and _model_in(root / m[0]) == name}
+    if resume and ours:
+        return RunFolder(ours[max(ours)])
+    numbers = count(max(ours, default=0) + 1)
+    paths = (root / (name if number == 1 else f"{name}-{number}") for number in numbers)
+    # A run that was killed as it began has a checkpoint and no log, and can be resumed.
+    return RunFolder(
+        next(path for path in paths if not path.exists() or (resume and not (path / NAME).exists()))
+    )
+
+
+def _model_in(folder: Path) -> str | None:
+    with suppress(HalfstepError, KeyError, TypeError):
+        return Path(next(iter(LogReader(folder / NAME)))["request"]["model"]).stem
+    return None

@@ -13,10 +13,14 @@ from halfstep.training.plateau import Plateau
 from halfstep.training.solver_rule import SolverRule
 
 
+def snapshot_files(prefix: str, iteration: int) -> tuple[Path, Path]:
+    stem = f"{prefix}_iter_{iteration}"
+    return Path(f"{stem}.caffemodel"), Path(f"{stem}.solverstate")
+
+
 def write_snapshot(learner: Learner, prefix: str, precision: str) -> tuple[Path, Path]:
     """Returns the two files. The state comes second, so that it never lacks its weights."""
-    stem = f"{prefix}_iter_{learner.iteration}"
-    weights, path = Path(f"{stem}.caffemodel"), Path(f"{stem}.solverstate")
+    weights, path = snapshot_files(prefix, learner.iteration)
     learner.network.save(weights, precision)
     plateau = learner.plateau
     state = SolverState(
@@ -27,6 +31,7 @@ def write_snapshot(learner: Learner, prefix: str, precision: str) -> tuple[Path,
         last_event=plateau.last_event,
     )
     write_solverstate(path, state, learner.network.definition, _rule(learner).history())
+    learner.soundness.saved(str(path))
     return weights, path
 
 

@@ -1,7 +1,8 @@
 """`caffe test`, and the tests that a solver asks for."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,6 +16,7 @@ from halfstep.engine.evaluate import DetectionScores, evaluate_detector, own_sco
 from halfstep.formats.caffe.net import Hints, Net
 from halfstep.formats.caffe.prototxt import net_of
 from halfstep.formats.model import Weights
+from halfstep.graph.measures import Accuracy
 from halfstep.graph.ssd import Ssd
 from halfstep.network.network import Network
 from halfstep.policy import Policy
@@ -31,6 +33,16 @@ class TestFlags(Flags):
     data: str | None
 
 
+@dataclass(frozen=True)
+class Result:
+    lines: list[str]
+    """They give the mean of each output."""
+    loss: float
+    headline: tuple[str, float] | None = None
+    """The mAP, or the strictest of the net's accuracies."""
+    metrics: dict[str, Any] = field(default_factory=dict)
+
+
 def run(flags: TestFlags) -> None:
     device, use = flags.device(), flags.net(flags.model, "TEST")
     files = WeightFiles(map(Path, listed(flags.weights)))
@@ -44,15 +56,15 @@ def run(flags: TestFlags) -> None:
     test = Test(net, dataset, flags.iterations, device)
     log(f"Running for {flags.iterations} iterations.")
     policy = definition.precision(flags.precision)
-    lines, loss = test.run(weights, policy, by_batch=True, by_class=True)
-    for line in [f"Loss: {loss:g}", *lines]:
+    result = test.run(weights, policy, by_batch=True, by_class=True)
+    for line in [f"Loss: {result.loss:g}", *result.lines]:
         log(line)
 
 
 class Test:
     def __init__(self, net: Net, dataset: DataSet, batches: int, device: torch.device) -> None:
         check_task(net.definition.graph, dataset)
-        self.net, self._batches, self._device = net, batches, device
+        self.net, self.dataset, self._batches, self._device = net, dataset, batches, device
         batch = next(iter(net.batches.values()))
         self._subject: Trial | DetectionSet
         if isinstance(dataset, DetectionSet):
@@ -63,18 +75,16 @@ class Test:
 
     def run(
         self, weights: Weights, policy: Policy, *, by_batch: bool = False, by_class: bool = False
-    ) -> tuple[list[str], float]:
-        """The lines that give the mean of each output, and the mean loss.
-
-        `by_batch` logs a classifier's outputs on the way, and `by_class` a detector's APs.
-        """
+    ) -> Result:
+        """`by_batch` logs a classifier's outputs on the way, and `by_class` a detector's APs."""
         definition = self.net.definition
         if isinstance(self._subject, DetectionSet):
             engine = compile(Network(definition, weights).eval(), policy, device=self._device)
             scores = evaluate_detector(engine, self._subject, own_scoring(definition))
             if by_class:
                 self._log_classes(scores)
-            return [f"detection_eval = {scores.map:g}"], 0.0
+            lines = [f"detection_eval = {scores.map:g}"]
+            return Result(lines, 0.0, scores.headline, scores.as_json())
 
         means: dict[str, Tensor] = {}
         batches = self._subject.run(weights, policy, self._device, self._batches)
@@ -85,7 +95,15 @@ class Test:
                 log(f"Batch {index}, {line.partition(' (* ')[0]}")
         weighted = definition.recipe.losses.items()
         loss = sum(weight * float(means[name].sum()) for name, weight in weighted)
-        return output_lines(self.net, means), loss
+        accuracies = [
+            (node.op.top, float(means[node.name].sum()))
+            for node in definition.graph.nodes
+            if isinstance(node.op, Accuracy) and not node.op.per_class and node.name in means
+        ]
+        top, score = min(accuracies, default=(0, 0.0))
+        headline = (f"top-{top}", score) if accuracies else None
+        images = self._batches * next(iter(self.net.batches.values()))
+        return Result(output_lines(self.net, means), loss, headline, {"images": images})
 
     def _log_classes(self, scores: DetectionScores) -> None:
         """Under Caffe's labels, among which the background has one."""

@@ -28,10 +28,13 @@ from halfstep.formats.model import Definition, Weights
 from halfstep.graph.classes import class_count
 from halfstep.precision.repair import DivergenceError
 from halfstep.training.interruption import Interrupted
+from halfstep.training.journal import Journal
 from halfstep.training.learner import Learner
 from halfstep.training.loop import Step, training
+from halfstep.training.memory import reporting_memory
 from halfstep.training.model_data import open_own, sample_shape
-from halfstep.training.snapshots import restore_snapshot, write_snapshot
+from halfstep.training.side_journal import folder_beside, side_journal
+from halfstep.training.snapshots import restore_snapshot, snapshot_files, write_snapshot
 
 _WITHOUT_EFFECT = ("snapshot_diff", "debug_info", "test_and_snapshot_last_epochs")
 
@@ -53,10 +56,13 @@ def run(flags: TrainFlags) -> None:
     solver = read_prototxt(flags.solver)
     if not is_solver(solver):
         raise HalfstepError(f"{flags.solver}: it is a net. Give -solver the solver that names it.")
-    _Training(flags, solver).run()
+    with reporting_memory(flags.solver):
+        _Training(flags, solver).run()
 
 
 class _Training:
+    _journal: Journal
+
     def __init__(self, flags: TrainFlags, solver: Text) -> None:
         self._flags, self._spec = flags, (spec := solver.message)
         wants_gpu = spec.HasField("solver_mode") and schema.word(spec, "solver_mode") == "GPU"
@@ -97,6 +103,19 @@ class _Training:
             warn(f"{solver.place('snapshot_format')}: writing BINARYPROTO in place of HDF5.")
 
     def run(self) -> None:
+        flags, learner, folder = self._flags, self._learner, folder_beside(self._prefix)
+        request = {
+            "model": str(flags.solver),
+            "data": flags.data,
+            "weights": flags.weights,
+            "seed": learner.seed,
+        }
+        sets = self._images, self._tests[0].dataset if self._tests else self._images
+        with side_journal(folder, "snapshot_prefix", learner, request, *sets) as self._journal:
+            log(f"Report: {folder.report}")
+            self._train()
+
+    def _train(self) -> None:
         learner, spec = self._learner, self._spec
         log(f"Solving {self._flags.solver}")
         log(f"Learning Rate Policy: {spec.lr_policy}")
@@ -112,6 +131,7 @@ class _Training:
                 for step in steps:
                     if step.iteration == first:
                         log(f"Precision: {learner.describe_precision()}")
+                    self._journal.step(step)
                     self._display(step)
                     effects = [requests.pop() for _ in range(len(requests))]
                     due = spec.snapshot and step.iteration % spec.snapshot == 0
@@ -121,9 +141,10 @@ class _Training:
                         raise Interrupted(signal.SIGHUP, step.iteration)
                     self._test_if_due()
         except DivergenceError as error:
+            good = learner.soundness.last_good
+            way = f"resume from the last good snapshot, {good}" if good else "start as before"
             raise HalfstepError(
-                f"iteration {learner.iteration}: {error} Lower base_lr, and resume from the last "
-                "snapshot, if there is one."
+                f"iteration {learner.iteration}: {error} Lower base_lr, and {way}."
             ) from None
         except Interrupted:
             self._finish("Optimization stopped early.")
@@ -162,13 +183,15 @@ class _Training:
         trained = learner.network.weights()
         for number, test in enumerate(self._tests):
             log(f"Iteration {learner.iteration}, Testing net (#{number})")
-            definition = test.net.definition
+            began, definition = time.monotonic(), test.net.definition
             weights = _by_layer_name(trained, self._net.definition, definition)
             policy = definition.precision(self._flags.precision)
-            lines, loss = test.run(weights, policy, by_class=spec.show_per_class_result)
+            result = test.run(weights, policy, by_class=spec.show_per_class_result)
+            if number == 0 and result.headline:
+                self._journal.evaluation(began, result.headline, result.metrics)
             if spec.test_compute_loss:
-                log(f"Test loss: {loss:g}")
-            for index, line in enumerate(lines):
+                log(f"Test loss: {result.loss:g}")
+            for index, line in enumerate(result.lines):
                 log(f"    Test net output #{index}: {line}")
 
     def _usual_snapshot_type(self) -> str:
@@ -195,7 +218,9 @@ class _Training:
     def _snapshot(self) -> None:
         if self._saved_at == self._learner.iteration:
             return
-        weights, state = write_snapshot(self._learner, self._prefix, self._stored)
+        weights, state = snapshot_files(self._prefix, self._learner.iteration)
+        with self._journal.snapshot(self._stored, weights):
+            write_snapshot(self._learner, self._prefix, self._stored)
         self._saved_at = self._learner.iteration
         log(f"Snapshotting to binary proto file {weights}")
         log(f"Snapshotting solver state to binary proto file {state}")

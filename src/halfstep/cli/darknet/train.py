@@ -1,7 +1,9 @@
 """`detector train` and `classifier train`: the one loop, with Darknet's lines and files."""
 
+import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 import click
@@ -16,7 +18,7 @@ from halfstep.data.images import write_image
 from halfstep.data.samples import DataSet
 from halfstep.data.sources import open_dataset, open_for_training
 from halfstep.engine.engine import Engine
-from halfstep.engine.evaluate import Scoring, evaluate_classifier, evaluate_detector
+from halfstep.engine.evaluate import Scores, Scoring, evaluate_classifier, evaluate_detector
 from halfstep.errors import HalfstepError, warn
 from halfstep.formats.darknet.weights import write_weights
 from halfstep.formats.model import Weights
@@ -25,9 +27,13 @@ from halfstep.graph.heads import heads_of
 from halfstep.network.loading import read_named
 from halfstep.network.network import Network
 from halfstep.precision.repair import DivergenceError
+from halfstep.training.held_out import on_readable
 from halfstep.training.interruption import Interrupted
+from halfstep.training.journal import Journal
 from halfstep.training.learner import Learner
 from halfstep.training.loop import Step, check_task, training
+from halfstep.training.memory import reporting_memory
+from halfstep.training.side_journal import folder_beside, side_journal
 
 _CHART_EVERY = 100
 
@@ -37,38 +43,45 @@ class _Validation:
     name: str
     epochs: int
     """Between two scores."""
-    score: Callable[[Engine, DataSet], float]
-    """Prints its lines too."""
+    score: Callable[[Engine, DataSet], tuple[float, Scores]]
+    """Darknet's figure, and all the scores. It prints its lines too."""
 
 
 def detector_train(args: Arguments) -> None:
     scoring = darknet_scoring(args)
 
-    def score(engine: Engine, images: DataSet) -> float:
+    def score(engine: Engine, images: DataSet) -> tuple[float, Scores]:
         with progress("mAP", len(images)) as bar:
             scores = evaluate_detector(engine, images, scoring, bar)
         mean = print_map(scores)
         click.echo(f"\n mean_average_precision (mAP@{scoring.overlap:0.2f}) = {mean:f} ")
-        return mean
+        return mean, scores
 
     validation = _Validation("mAP", args.integer("-mAP_epochs", 4), score)
-    _Training(args, validation if "-map" in args else None, detects=True).run()
+    _train(args, validation if "-map" in args else None, detects=True)
 
 
 def classifier_train(args: Arguments) -> None:
     top = max(1, DataFile.read(args.word("DATA")).integer("top", 5))
 
-    def score(engine: Engine, images: DataSet) -> float:
+    def score(engine: Engine, images: DataSet) -> tuple[float, Scores]:
         with progress(f"top {top}", len(images)) as bar:
             scores = evaluate_classifier(engine, images, Scoring(top=top), bar)
         click.echo(f"\n accuracy top{top} = {scores.topk:f} ")
-        return scores.topk
+        return scores.topk, scores
 
     validation = _Validation(f"top{top}", 2, score)
-    _Training(args, validation if "-topk" in args else None, detects=False).run()
+    _train(args, validation if "-topk" in args else None, detects=False)
+
+
+def _train(args: Arguments, validation: _Validation | None, detects: bool) -> None:
+    with reporting_memory(args.word("CFG")):
+        _Training(args, validation, detects).run()
 
 
 class _Training:
+    _journal: Journal
+
     def __init__(self, args: Arguments, validation: _Validation | None, detects: bool) -> None:
         device = _device(args)
         self._validation, self._detects = validation, detects
@@ -91,8 +104,21 @@ class _Training:
             self._chart.continue_from(earlier, self._learner.iteration)
         self._seconds: float | None = None
         self._scored_at = self._learner.iteration
+        self._request = {
+            "model": args.word("CFG"),
+            "data": args.word("DATA"),
+            "weights": args.optional_word("WEIGHTS"),
+            "seed": self._learner.seed,
+        }
 
     def run(self) -> None:
+        folder, learner = folder_beside(self._folder / self._base), self._learner
+        sets = self._images, self._held_out
+        with side_journal(folder, "backup folder", learner, self._request, *sets) as self._journal:
+            note(f"Report: {folder.report}")
+            self._train()
+
+    def _train(self) -> None:
         learner, recipe = self._learner, self._learner.recipe
         click.echo(
             f"Learning Rate: {recipe.schedule.rate:g}, Momentum: {recipe.update.momentum:g}, "
@@ -109,13 +135,15 @@ class _Training:
                 for step in steps:
                     if step.iteration == first:
                         note(f"Precision: {learner.describe_precision()}")
+                    self._journal.step(step)
                     self._print(step)
                     self._validate(step.iteration)
                     self._back_up(step.iteration)
             except DivergenceError as error:
+                good = learner.soundness.last_good
                 raise HalfstepError(
                     f"iteration {learner.iteration + 1}: {error} "
-                    f"The backups in {self._folder} are from before it."
+                    + (f"The last good backup is {good}." if good else "It left no good backup.")
                 ) from None
             except (Interrupted, HalfstepError, BrokenPipeError):
                 self._save("last")
@@ -150,7 +178,9 @@ class _Training:
         due = max(self._scored_at + spacing, recipe.schedule.burn_in)
         if iteration < min(due, recipe.iterations):
             return
-        score = self._validation.score(learner.engine(learner.network.weights()), self._held_out)
+        began, engine = time.monotonic(), learner.engine(learner.network.weights())
+        score, scores = on_readable(self._held_out, partial(self._validation.score, engine))
+        self._journal.evaluation(began, scores.headline, scores.as_json())
         self._scored_at = iteration
         self._chart.scores.append((iteration, score))
         if self._detects and score >= max(each for _, each in self._chart.scores):
@@ -171,7 +201,10 @@ class _Training:
         network, path = self._learner.network, self._folder / f"{self._base}_{suffix}.weights"
         note(f"Saving weights to {path}")
         tensors = network.weights().tensors | {k: v.cpu() for k, v in (instead or {}).items()}
-        write_weights(path, network.definition, Weights(tensors, network.seen))
+        with self._journal.snapshot("fp32", path):
+            write_weights(path, network.definition, Weights(tensors, network.seen))
+        if instead is None:
+            self._learner.soundness.saved(str(path))
 
     def _draw(self) -> None:
         if not self._chart.losses:

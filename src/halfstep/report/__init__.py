@@ -1,0 +1,1 @@
+"""Runs as HTML pages and TensorBoard events, made from their logs alone."""

@@ -1,0 +1,80 @@
+"""What the log records of a run each time it is started, so that runs can be compared."""
+
+import json
+import zlib
+from collections.abc import Mapping
+from math import prod
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from halfstep import __version__
+from halfstep.data.samples import DataSet, DetectionSet
+from halfstep.formats.records import to_json
+from halfstep.graph.graph import Graph
+from halfstep.kernels.cpu.tuning import cpu_name
+from halfstep.training.learner import Learner
+
+_SAMPLED = 1000
+
+
+def facts_of(
+    learner: Learner,
+    request: Mapping[str, Any],
+    training: DataSet,
+    held_out: DataSet,
+    last: int,
+) -> dict[str, Any]:
+    device, graph = learner.device, learner.network.graph
+    return {
+        "halfstep": __version__,
+        "torch": torch.__version__,
+        "device": str(device),
+        "hardware": torch.cuda.get_device_name(device) if device.type == "cuda" else cpu_name(),
+        "threads": torch.get_num_threads(),
+        "request": dict(request),
+        "iterations": last,
+        "recipe": to_json(learner.recipe),
+        "names": training.names,
+        "images": {"training": len(training), "held_out": len(held_out)},
+        "input": next(iter(graph.inputs.values())),
+        "layers": _layers(graph),
+        "checksums": {
+            "network": zlib.crc32(repr((graph.inputs, graph.nodes)).encode()),
+            "training": _checksum(training),
+            "held_out": _checksum(held_out),
+        },
+    }
+
+
+def _layers(graph: Graph) -> list[dict[str, Any]]:
+    shapes, layers = graph.shapes(), []
+    for node in graph.nodes:
+        inputs = [shapes[name] for name in node.inputs]
+        layers.append(
+            {
+                "name": node.name,
+                "shape": shapes[node.name],
+                "parameters": sum(map(prod, node.op.tensors(inputs).values())),
+                "multiply_adds": node.op.products(inputs),
+            }
+        )
+    return layers
+
+
+def _checksum(dataset: DataSet) -> int:
+    """Of the class names and of some labels. It reads no file, and survives moving the data."""
+    checksum = zlib.crc32(json.dumps([dataset.names, len(dataset)]).encode())
+    some = slice(None, None, len(dataset) // _SAMPLED + 1)
+    parts: list[NDArray[Any]]
+    if isinstance(dataset, DetectionSet):
+        parts = [part for each in dataset.samples[some] for part in (each.boxes, each.classes)]
+    else:
+        parts = [dataset.labels[some]]
+        if isinstance(dataset.images, np.ndarray):
+            parts.append(dataset.images[:4])
+    for part in parts:
+        checksum = zlib.crc32(part.tobytes(), checksum)
+    return checksum

@@ -1,0 +1,124 @@
+"""A few held-out images, and what the network in training sees in them, for the run's report."""
+
+import base64
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import cv2
+import numpy as np
+from torch import Tensor
+
+from halfstep.data.fitting import preprocessing_for
+from halfstep.data.images import read_image, to_opencv, with_channels
+from halfstep.data.samples import DataSet, DetectionSet, Image
+from halfstep.detection.boxes import corners
+from halfstep.engine.pipeline import Frame, Pipeline, Search
+from halfstep.engine.predict import predictions
+from halfstep.errors import HalfstepError
+from halfstep.training.learner import Learner
+
+_DETECTOR_IMAGES, _CLASSIFIER_IMAGES = 6, 12
+_DETECTOR_SIDE, _CLASSIFIER_SIDE = 400, 160
+_MOST_BOXES = 50
+_GOLDEN = 0.618034
+
+
+class Samples:
+    """The same images in every run on the same data, so that runs can be compared on them."""
+
+    def __init__(self, learner: Learner, dataset: DataSet) -> None:
+        self._runner, self._dataset = _InTraining(learner, dataset), dataset
+        detects = isinstance(dataset, DetectionSet)
+        count = min(_DETECTOR_IMAGES if detects else _CLASSIFIER_IMAGES, len(dataset))
+        self._side = _DETECTOR_SIDE if detects else _CLASSIFIER_SIDE
+        # Spread over the set, but not evenly, which could meet the same class every time.
+        share = len(dataset) / count
+        self._indices = [int(at * share) + int(at * _GOLDEN % 1 * share) for at in range(count)]
+        self._channels = next(iter(learner.network.graph.inputs.values()))[0]
+
+    def pictures(self) -> list[dict[str, Any]]:
+        """Each image as a small JPEG, with its labels."""
+        return [
+            {"index": index, "source": Path(frame.source).name, "truth": self._truth(index)}
+            | _thumbnail(frame.image, self._side)
+            for index, frame in self._frames().items()
+        ]
+
+    def predictions(self) -> list[dict[str, Any]]:
+        frames, found = self._frames(), []
+        jobs = [partial(frames.get, index) for index in frames]
+        with self._runner.evaluating():
+            # One image at a time needs less memory than any training pass.
+            results = list(predictions(Pipeline(self._runner, batch=1), jobs, Search(), top=3))
+        for index, (frame, prediction) in zip(frames, results, strict=True):
+            size = np.array(frame.size[::-1] * 2)
+            rows = [[each.class_id, each.score] for each in prediction.classes] + [
+                [each.class_id, each.score, *(each.box / size).tolist()]
+                for each in prediction.detections[:_MOST_BOXES]
+            ]
+            finite = [_rounded(row) for row in rows if np.isfinite(row).all()]
+            found.append({"index": index, "found": finite})
+        return found
+
+    def _frames(self) -> dict[int, Frame]:
+        dataset, frames = self._dataset, {}
+        for index in self._indices:
+            source: Any = (
+                dataset.samples[index].path
+                if isinstance(dataset, DetectionSet)
+                else dataset.images[index]
+            )
+            if isinstance(source, np.ndarray):
+                frames[index] = Frame(f"image {index}", with_channels(source, self._channels))
+                continue
+            with suppress(HalfstepError):  # The evaluation names it.
+                frames[index] = Frame(str(source), read_image(source, self._channels))
+        return frames
+
+    def _truth(self, index: int) -> list[list[float]]:
+        if not isinstance(self._dataset, DetectionSet):
+            return [[int(self._dataset.labels[index])]]
+        sample = self._dataset.samples[index]
+        rows = zip(sample.classes.tolist(), corners(sample.boxes).tolist(), strict=True)
+        return [_rounded([label, *box]) for label, box in rows][:_MOST_BOXES]
+
+
+class _InTraining:
+    """The network itself in an engine's place, which spares copying and compiling it."""
+
+    def __init__(self, learner: Learner, dataset: DataSet) -> None:
+        self._network, self.device = learner.network, learner.device
+        definition = learner.network.definition
+        preprocessing = preprocessing_for(dataset, definition.preprocessing)
+        self.definition = replace(definition, preprocessing=preprocessing)
+
+    def __call__(self, x: Tensor) -> tuple[Tensor, ...]:
+        return self._network(x.to(self.device))
+
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        modes = {module: module.training for module in self._network.modules()}
+        self._network.eval()
+        try:
+            yield
+        finally:
+            for module, mode in modes.items():
+                module.training = mode
+
+
+def _thumbnail(image: Image, side: int) -> dict[str, Any]:
+    pixels, (height, width) = to_opencv(image), image.shape[:2]
+    if (factor := side / max(height, width)) < 1:
+        height, width = max(round(height * factor), 1), max(round(width * factor), 1)
+        pixels = cv2.resize(pixels, (width, height), interpolation=cv2.INTER_AREA)
+    quality = 80 if max(height, width) > 128 else 95  # Small ones are shown enlarged.
+    _, encoded = cv2.imencode(".jpg", pixels, [cv2.IMWRITE_JPEG_QUALITY, quality])
+    return {"size": [height, width], "jpeg": base64.b64encode(encoded.tobytes()).decode()}
+
+
+def _rounded(row: list[float]) -> list[float]:
+    return [round(value, 4) for value in row]
