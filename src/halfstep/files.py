@@ -7,24 +7,41 @@ import secrets
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from io import BufferedReader
 from pathlib import Path
 
+from halfstep import limits
 from halfstep.errors import HalfstepError
 
 StrPath = str | os.PathLike[str]
 
+_UTF_16 = codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE
 
-def read_bytes(path: StrPath) -> bytes:
+
+@contextmanager
+def reading(path: StrPath, limit: limits.Limit) -> Iterator[BufferedReader]:
+    """The open file, if its size is within the limit."""
     try:
-        return Path(path).read_bytes()
+        with open(path, "rb") as file:
+            limit.check(os.fstat(file.fileno()).st_size, path)
+            yield file
     except OSError as error:
         raise HalfstepError(f"{path}: cannot read it ({error.strerror}). Check the path.") from None
 
 
-def read_text(path: StrPath) -> str:
+def read_bytes(path: StrPath, limit: limits.Limit = limits.DATA_FILE) -> bytes:
+    with reading(path, limit) as file:
+        return file.read()
+
+
+def read_text(path: StrPath, limit: limits.Limit = limits.TEXT_FILE) -> str:
     """The text of a UTF-8, UTF-16 or Windows-1252 file, without a BOM and with `\\n` line ends."""
-    raw = read_bytes(path)
-    if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+    with reading(path, limit) as file:
+        raw = file.peek()
+        # A large binary file is refused by its first block.
+        if raw.startswith(_UTF_16) or b"\0" not in raw:
+            raw = file.read()
+    if raw.startswith(_UTF_16):
         text = raw.decode("utf-16", errors="replace")
     elif b"\0" in raw:
         raise HalfstepError(f"{path}: expected text, found binary data. Save it as UTF-8.")

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 from halfstep.errors import HalfstepError
@@ -16,24 +16,19 @@ class Limit:
     unit: str
     way_out: str
 
-    def check(self, found: int, where: Place, what: str = "it") -> None:
+    def check(self, found: float, where: Place, what: str = "it") -> None:
         if found > self.most:
-            # A file can ask for a number that is too long to print.
-            amount = f"{found:,}" if found < 10**24 else "over 1e24"
-            raise HalfstepError(
-                f"{os.fspath(where)}: {what} has {amount} {self.unit}, and the limit is "
-                f"{self.most:,}. {self.way_out}"
-            )
+            raise HalfstepError(f"{os.fspath(where)}: {self.problem(found, what)}")
 
-    def check_file(self, path: Place) -> None:
-        """Whoever opens the file reports that it is missing."""
-        with suppress(OSError):
-            self.check(os.path.getsize(path), path)
+    def problem(self, found: float, what: str) -> str:
+        # A file can ask for a number that is too long to print.
+        amount = f"{round(found):,}" if found < 1e24 else "over 1e24"
+        return f"{what} has {amount} {self.unit}, and the limit is {self.most:,}. {self.way_out}"
 
-    def passed(self, where: Place, what: str = "it") -> HalfstepError:
+    def passed(self, where: Place) -> HalfstepError:
         """For a reader that stops counting at the limit."""
         return HalfstepError(
-            f"{os.fspath(where)}: {what} has more {self.unit} than the limit of {self.most:,}. "
+            f"{os.fspath(where)}: it has more {self.unit} than the limit of {self.most:,}. "
             f"{self.way_out}"
         )
 
@@ -44,23 +39,22 @@ _SIZES = "Check the sizes for a slip of the keyboard."
 TEXT_FILE = Limit(16 << 20, "bytes", _RIGHT_FILE)
 IMAGE_FILE = Limit(1 << 30, "bytes", "Save the image smaller.")
 CAFFE_FILE = Limit((2 << 30) - 1, "bytes", f"No Caffe can write so many. {_RIGHT_FILE}")
-DATA_FILE = Limit(8 << 30, "bytes", "Split the data set.")
+DATA_FILE = Limit(4 << 30, "bytes", "Split the data set.")
 """A list of images, a COCO file, or the pixels of a set that is held in memory."""
 TENSOR_FILE = Limit(64 << 30, "bytes", _RIGHT_FILE)
 
-NESTING = Limit(64, "levels of nesting", "Check it for a runaway bracket, tag or path.")
-ALIASES = Limit(100, "aliases", "Write their values out.")
+NESTING = Limit(64, "levels of nesting", "Check it for a bracket or tag that is never closed.")
 
-LAYERS = Limit(20_000, "layers", _RIGHT_FILE)
-CONNECTIONS = Limit(4096, "inputs or outputs", "Split the layer.")
+LAYERS = Limit(10_000, "layers", _RIGHT_FILE)
+CONNECTIONS = Limit(1024, "inputs or outputs", "Split the layer.")
 ANCHORS = Limit(1000, "anchors", "Use fewer.")
-CLASSES = Limit(1_000_000, "classes", "Number them from 0, without gaps.")
+CLASSES = Limit(1_000_000, "classes", "Check for a slip, and number them without gaps.")
 
 TENSOR = Limit(1 << 30, "values", _SIZES)
-"""One stored tensor, or one layer's output for one image."""
-PARAMETERS = Limit(1 << 32, "stored values", _SIZES)
-BATCH = Limit(1 << 33, "values", "Use a smaller batch.")
-IMAGE = Limit(1 << 28, "pixels", "Scale it down, or cut it into tiles.")
+"""One stored tensor, or one layer's input or output for one image."""
+PARAMETERS = Limit(1 << 31, "stored values", _SIZES)
+BATCH = Limit(1 << 32, "values", "Use a smaller batch.")
+IMAGE = Limit(1 << 28, "pixels", "Make it smaller.")
 
 
 @contextmanager

@@ -10,6 +10,7 @@ from halfstep.data.feeds import open_feed
 from halfstep.data.fitting import fit
 from halfstep.data.images import write_image
 from halfstep.data.sources import open_dataset
+from halfstep.engine.engine import Engine
 from halfstep.training.learner import Learner
 from tests.data.databases import datum, write_database
 
@@ -71,12 +72,12 @@ def seen(monkeypatch):
         found["trained"] += spans(batch.images)
         return original(self, batch)
 
-    def call(self, x, original=halfstep.Engine.__call__):
+    def call(self, x, original=Engine.__call__):
         found["scored"] += spans(x)
         return original(self, x)
 
     monkeypatch.setattr(Learner, "learn", learn)
-    monkeypatch.setattr(halfstep.Engine, "__call__", call)
+    monkeypatch.setattr(Engine, "__call__", call)
     return found
 
 

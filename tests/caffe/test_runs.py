@@ -22,7 +22,8 @@ def add_norm(settings):
 @pytest.mark.parametrize("model", ["solver.prototxt", "train_val.prototxt"])
 def test_a_trained_model_predicts_with_its_stored_statistics(lmdb_case, cli, model):
     add_norm("use_global_stats: false")
-    trained = halfstep.load(cli("train", model, "--iterations", 2, *RUN).json["weights"])
+    run = cli("train", model, "-w", "before.caffemodel", "--iterations", 2, *RUN)
+    trained = halfstep.load(run.json["weights"])
     x = torch.randn(4, *trained.graph.inputs["data"])
     assert trained.bn.norm.running_mean.any()
     torch.testing.assert_close(trained.activations(x[:1])["c1"], trained.activations(x)["c1"][:1])
@@ -63,7 +64,8 @@ def test_given_weights_override_those_that_the_solver_names(lmdb_case, cli, data
 
 def test_a_run_from_five_blob_weights_resumes_and_reloads(lmdb_case, cli):
     add_norm("scale_bias: true")
-    halfstep.load("train_val.prototxt").save("five.caffemodel")
+    with pytest.warns(halfstep.HalfstepWarning, match="start fresh: bn"):
+        halfstep.load("train_val.prototxt", "before.caffemodel").save("five.caffemodel")
     net = Path("train_val.prototxt")
     net.write_text(net.read_text().replace("scale_bias: true", ""))
     start = ("train", "solver.prototxt", *RUN)

@@ -9,6 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from halfstep import limits
 from halfstep.data.images import entries_of, read_image
 from halfstep.data.locate import Locator, as_path, missing_images, surroundings
 from halfstep.data.names import as_name
@@ -82,7 +83,7 @@ class _Record:
         """Tools write one and the same id as 7, 7.0 and "7"."""
         value = self.get(key)
         if isinstance(value, str):
-            return int(value) if value.strip().isdecimal() else value
+            return int(value) if value.strip().isdecimal() and len(value) < 100 else value
         if not (number := self._number(value, key)).is_integer():
             raise self.refusal(key, "a whole number")
         return value if isinstance(value, int) else int(number)
@@ -116,7 +117,11 @@ class _Record:
 
 def read_coco(path: Path) -> DetectionSet:
     """Classes are the categories in the order of their ids, which may have gaps."""
-    document = _load(path)
+    with limits.bounded_nesting(path):
+        return _dataset(_load(path), path)
+
+
+def _dataset(document: _Record, path: Path) -> DetectionSet:
     annotations = list(document.records("annotations"))
     categories = _without_headings(_by_id(document, "categories"), annotations)
     ordered = sorted(categories, key=lambda key: (isinstance(key, str), key))
@@ -159,12 +164,16 @@ def _load(path: Path) -> _Record:
         return fields
 
     try:
-        document = json.loads(read_text(path), object_pairs_hook=without_duplicates)
+        document = json.loads(
+            read_text(path, limits.DATA_FILE), object_pairs_hook=without_duplicates
+        )
     except json.JSONDecodeError as error:
         raise HalfstepError(
             f"{place(path, error.lineno)}: this is not valid JSON ({error.msg}, column "
             f"{error.colno}). Repair the file, or export it again."
         ) from None
+    except ValueError:
+        raise HalfstepError(f"{path}: a number has thousands of digits. Export it again.") from None
     if not isinstance(document, dict):
         raise HalfstepError(
             f"{path}: expected an object with COCO's images, annotations and categories. "

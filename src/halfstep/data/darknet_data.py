@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
+from halfstep import limits
 from halfstep.data.labels import read_labelled
 from halfstep.data.locate import Locator, as_path, read_image_list, surroundings
 from halfstep.data.names import numbered, read_names
@@ -144,7 +145,8 @@ class DataFile:
                 )
             return names
         lack = self._not_found("names") if "names" in self else f"{self.path}: it has no `names`"
-        if not 0 < count <= 1_000_000:
+        limits.CLASSES.check(count, self.where("classes"))
+        if count < 1:
             raise HalfstepError(f"{lack}. Point `names` at a file with one class on each line.")
         if "names" in self:  # Darknet trains without that file too.
             warn(f"{lack}. Going by the classes' numbers.")
@@ -194,7 +196,7 @@ def _classes_in_paths(images: list[Path], labels: tuple[str, ...], where: str) -
     the file decides, and `c10` wins over the `c1` inside it. Images that are sorted into folders
     named like the labels go by those, so that `bee/plant.jpg` is no ant.
     """
-    class_ids = {label: labels.index(label) for label in labels}
+    class_ids = {label: index for index, label in reversed(list(enumerate(labels)))}
     folders = [image.absolute().parent.name for image in images]
     if len(set(folders)) > 1 and set(folders) <= class_ids.keys():
         return [class_ids[folder] for folder in folders]

@@ -5,21 +5,24 @@ import math
 import re
 import zlib
 from functools import cache, partial
+from io import BufferedIOBase
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
+from halfstep import limits
 from halfstep.data.images import entries_of
 from halfstep.data.names import names_file_in, numbered, read_names
 from halfstep.data.samples import ClassificationSet, Splits
 from halfstep.errors import HalfstepError
-from halfstep.files import read_bytes
+from halfstep.files import reading
 
 _FILE = re.compile(
     r"(?P<set>.*?)(?P<split>[a-z0-9]+)[-_.](?P<part>images|labels)[-_.]idx\d[-_.]\w+(?:\.gz)?"
 )
 _TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
+_CHUNK = 1 << 20
 _WAY_OUT = "Download or unpack it again."
 
 
@@ -81,24 +84,35 @@ def _files_in(folder: Path) -> dict[str, dict[str, Path]]:
 
 
 def read_idx(path: Path) -> NDArray[np.generic]:
-    raw = read_bytes(path)
-    # By content, since browsers unpack a download and keep its name.
-    if raw.startswith(b"\x1f\x8b"):
+    with reading(path, limits.DATA_FILE) as file:
+        # By content, since browsers unpack a download and keep its name.
+        packed = file.peek().startswith(b"\x1f\x8b")
         try:
-            raw = gzip.decompress(raw)
-        except (OSError, EOFError, zlib.error):
+            return _values(gzip.GzipFile(fileobj=file) if packed else file, path)
+        except (gzip.BadGzipFile, EOFError, zlib.error):
             raise HalfstepError(f"{path}: the archive is damaged or cut off. {_WAY_OUT}") from None
-    if len(raw) < 4 or raw[:2] != b"\0\0" or raw[2] not in _TYPES or not 1 <= raw[3] <= 4:
-        raise HalfstepError(f"{path}: not an IDX file: it starts with {raw[:8]!r}. {_WAY_OUT}")
-    dtype, start = np.dtype(_TYPES[raw[2]]), 4 + 4 * raw[3]
-    shape = tuple(int.from_bytes(raw[at : at + 4], "big") for at in range(4, start, 4))
-    expected = start + math.prod(shape) * dtype.itemsize
-    if len(raw) != expected or 0 in shape:
+
+
+def _values(file: BufferedIOBase, path: Path) -> NDArray[np.generic]:
+    """Unpacks no more than the header promises, and allocates no more than is there."""
+    head = file.read(4)
+    if len(head) < 4 or head[:2] != b"\0\0" or head[2] not in _TYPES or not 1 <= head[3] <= 4:
+        found = head + file.read(4)
+        raise HalfstepError(f"{path}: not an IDX file: it starts with {found!r}. {_WAY_OUT}")
+    dtype = np.dtype(_TYPES[head[2]])
+    shape = tuple(int.from_bytes(file.read(4), "big") for _ in range(head[3]))
+    promised, size = " x ".join(map(str, shape)), math.prod(shape) * dtype.itemsize
+    limits.DATA_FILE.check(size, path, f"the array of {promised} values that its header promises")
+    limits.IMAGE.check(math.prod(shape[1:3]), path, "each image")
+    raw = bytearray()
+    while len(raw) <= size and (chunk := file.read(_CHUNK)):
+        raw += chunk
+    if len(raw) != size or not size:
         raise HalfstepError(
-            f"{path}: its header promises {' x '.join(map(str, shape))} values in {expected} "
-            f"bytes, and it has {len(raw)}. {_WAY_OUT}"
+            f"{path}: its header promises {promised} values in {size} bytes, and it has "
+            f"{'more' if len(raw) > size else len(raw)}. {_WAY_OUT}"
         )
-    return np.frombuffer(raw, dtype, offset=start).reshape(shape)
+    return np.frombuffer(raw, dtype).reshape(shape)
 
 
 def _read_images(path: Path) -> NDArray[np.uint8]:
@@ -116,7 +130,7 @@ def _read_labels(path: Path) -> NDArray[np.int64]:
     values = read_idx(path)
     if values.ndim == 1 and values.dtype.kind in "iu":
         labels = values.astype(np.int64)
-        if labels.min() >= 0 and labels.max() < 1_000_000:
+        if labels.min() >= 0 and labels.max() < limits.CLASSES.most:
             return labels
     raise HalfstepError(
         f"{path}: its {values.dtype.name} values of shape {values.shape} are not labels. "

@@ -11,9 +11,11 @@ import cv2
 import numpy as np
 from numpy.typing import NDArray
 
+from halfstep import limits
 from halfstep.data.samples import Image, Packed
 from halfstep.errors import HalfstepError
 from halfstep.files import StrPath, read_bytes, write_atomically
+from halfstep.formats.image_file import decode_image
 
 SUFFIXES = (
     *(".jpg", ".jpeg", ".png", ".bmp", ".ppm", ".pgm", ".pnm"),
@@ -62,13 +64,10 @@ def read_image(path: StrPath, channels: int = 3) -> Image:
     if isinstance(path, Packed):
         return path.read(channels)
     # OpenCV is given bytes because it cannot open every Unicode path on Windows.
-    encoded = np.frombuffer(read_bytes(path), np.uint8)
-    try:
-        image = cv2.imdecode(encoded, cv2.IMREAD_COLOR if channels == 3 else cv2.IMREAD_GRAYSCALE)
-    except cv2.error:
-        image = None
+    encoded = read_bytes(path, limits.IMAGE_FILE)
+    image = decode_image(encoded, cv2.IMREAD_COLOR if channels == 3 else cv2.IMREAD_GRAYSCALE, path)
     if image is None:
-        found = "damaged, cut off or not an image" if encoded.size else "empty"
+        found = "damaged, cut off or not an image" if encoded else "empty"
         raise HalfstepError(f"{path}: the file is {found}. Replace it with a JPEG or PNG.")
     return from_opencv(image, channels)
 

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
+from halfstep import limits
 from halfstep.data.images import is_image
 from halfstep.data.locate import Locator, as_path, missing_images, surroundings
 from halfstep.data.names import classes_of, read_names
@@ -19,7 +20,7 @@ _SPLITS = (*TRAINING, *VALIDATION, "test")
 
 
 def is_labelled_list(path: Path) -> bool:
-    parts = _LINE.fullmatch(next((line for _, line in lines_of(path)), ""))
+    parts = _LINE.fullmatch(next((line for _, line in lines_of(path, limits.DATA_FILE)), ""))
     return parts is not None and is_image(unquoted(parts[1]))
 
 
@@ -48,7 +49,7 @@ def read_labelled_list(
     """`root` is put before each path as it stands. The result is looked for under `folders`."""
     locator = Locator(folders)
     images, labels, places, missing = [], [], [], []
-    for number, line in lines_of(path):
+    for number, line in lines_of(path, limits.DATA_FILE):
         where, parts = place(path, number), _LINE.fullmatch(line)
         if parts is None or is_image(unquoted(line)):
             raise HalfstepError(

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from halfstep import limits
 from halfstep.data.images import entries_of, from_opencv
 from halfstep.data.names import classes_of, numbered, read_names
 from halfstep.data.samples import ClassificationSet, DataSet, DetectionSet, Image, Packed, Splits
@@ -103,6 +104,7 @@ def _classes(database: Database, names: tuple[str, ...]) -> ClassificationSet:
     # What is no picture cannot be converted or cached as one, so it has to be in the array.
     array = None
     if fits or not _is_picture(sample):
+        limits.DATA_FILE.check(sample.nbytes * database.count, database.path, "in memory it")
         channels, height, width = sample.transpose(2, 0, 1).shape
         array = np.empty((database.count, channels, height, width), sample.dtype)
     keys, labels = [], []
@@ -136,6 +138,7 @@ def _boxes(database: Database, names: tuple[str, ...], background: int) -> Detec
                     f"{where}: a box has the label {label}, but {background} is the background "
                     f"and {classes} take the other numbers from 0 up. Check the label map."
                 )
+            limits.CLASSES.check(class_id + 1, where, f"with its label {label}, the data set")
             highest = max(highest, class_id)
             for box in (annotation.bbox for annotation in group.annotation):
                 sides = box.xmin, box.ymin, box.xmax, box.ymax

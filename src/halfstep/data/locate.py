@@ -5,6 +5,7 @@ import unicodedata
 from collections.abc import Iterable
 from pathlib import Path
 
+from halfstep import limits
 from halfstep.data.images import SUFFIXES, is_image
 from halfstep.data.text import lines_of, unquoted
 from halfstep.errors import HalfstepError, counted, place, shortened, some_of
@@ -74,7 +75,7 @@ def read_image_list(path: Path, folders: Iterable[Path]) -> list[Path]:
     locator = Locator(folders)
     images: list[Path] = []
     missing: list[tuple[int, str]] = []
-    for number, line in lines_of(path):
+    for number, line in lines_of(path, limits.DATA_FILE):
         image = locator.find(as_path(line))
         if image is not None and not image.is_dir():
             images.append(image)

@@ -4,11 +4,13 @@ import re
 import unicodedata
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
+from halfstep import limits
 from halfstep.data.images import entries_of
 from halfstep.data.samples import ClassificationSet, DataSet
 from halfstep.data.text import lines_of
@@ -18,14 +20,15 @@ from halfstep.formats.caffe.label_map import read_label_map
 
 # VOC's words, which Darknet's coco.names also uses, for COCO's classes.
 _SYNONYMS = {"aeroplane": "airplane", "motorbike": "motorcycle", "sofa": "couch", "tvmonitor": "tv"}
-_MOST_CLASSES = 1 << 20
 
 
 def read_names(path: StrPath) -> tuple[str, ...]:
     """One name a line, or a label map. Blank lines and comments are not classes."""
     if Path(path).suffix.lower() == ".prototxt":
         return read_label_map(path)
-    names = tuple(as_name(line) for _, line in lines_of(path))
+    names = tuple(as_name(line) for _, line in islice(lines_of(path), limits.CLASSES.most + 1))
+    if len(names) > limits.CLASSES.most:
+        raise limits.CLASSES.passed(path)
     if not names:
         raise HalfstepError(f"{path}: found no class names. Write one on each line.")
     return names
@@ -60,7 +63,7 @@ def classes_of(
     labels: Sequence[int], names: tuple[str, ...], where: Callable[[int], str]
 ) -> tuple[str, ...]:
     """`names`, or else numbers up to the highest label. `where` places a label by its index."""
-    count = len(names) or _MOST_CLASSES
+    count = len(names) or limits.CLASSES.most
     for label in (min(labels), max(labels)):
         if not 0 <= label < count:
             limit = f" to {count - 1}, as there are {count} names" if names else " up, without gaps"

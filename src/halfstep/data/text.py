@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 
+from halfstep import limits
 from halfstep.errors import HalfstepError, shortened
 from halfstep.files import StrPath, read_text
 
@@ -14,9 +15,9 @@ _DECIMAL_COMMA = re.compile(r"[+-]?\d*,\d+(?:[eE][+-]?\d+)?")
 _INVISIBLE = re.compile("[\ufeff\u200b\x1a]")
 
 
-def lines_of(path: StrPath) -> Iterator[tuple[int, str]]:
+def lines_of(path: StrPath, limit: limits.Limit = limits.TEXT_FILE) -> Iterator[tuple[int, str]]:
     """Each line that says something, by its number, without its comment and outer spaces."""
-    for number, line in enumerate(_INVISIBLE.sub("", read_text(path)).split("\n"), 1):
+    for number, line in enumerate(_INVISIBLE.sub("", read_text(path, limit)).split("\n"), 1):
         if content := _COMMENT.sub("", line.strip()).strip():
             yield number, content
 

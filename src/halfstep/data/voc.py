@@ -6,6 +6,7 @@ from functools import cached_property, partial
 from pathlib import Path
 from xml.parsers import expat
 
+from halfstep import limits
 from halfstep.data.images import entries_of, is_image, read_image
 from halfstep.data.locate import Locator, as_path, missing_images
 from halfstep.data.names import as_name, in_sorted_order, names_file_in, read_names
@@ -114,7 +115,8 @@ class _Folder:
         return found
 
     def listed(self, listing: Path) -> DetectionSet:
-        entries = [(place(listing, number), _stem(line)) for number, line in lines_of(listing)]
+        lines = lines_of(listing, limits.DATA_FILE)
+        entries = [(place(listing, number), _stem(line)) for number, line in lines]
         if not entries:
             raise HalfstepError(f"{listing}: the list is empty. Put one image's name on each line.")
         return self._read(entries, listing)
@@ -244,12 +246,22 @@ def _parse(path: Path) -> _Element:
 
     def start(tag: str, _attributes: dict[str, str]) -> None:
         element = _Element(tag.lower(), place(path, parser.CurrentLineNumber + skipped))
+        if len(open_elements) > limits.NESTING.most:
+            raise limits.NESTING.passed(element.where)
         open_elements[-1].children.append(element)
         open_elements.append(element)
 
     def characters(data: str) -> None:
         open_elements[-1].text += data
 
+    def entity(name: str, *_definition: object) -> None:
+        # Entities that refer to each other make gigabytes of a few lines.
+        raise HalfstepError(
+            f"{place(path, parser.CurrentLineNumber + skipped)}: it declares the entity {name!r}, "
+            "which PASCAL VOC has no use for. Remove the DOCTYPE, and write the text out."
+        )
+
+    parser.EntityDeclHandler = entity
     parser.StartElementHandler = start
     parser.EndElementHandler = lambda _tag: open_elements.pop()
     parser.CharacterDataHandler = characters

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import yaml
 
+from halfstep import limits
 from halfstep.data.images import images_in
 from halfstep.data.labels import read_labelled
 from halfstep.data.locate import Locator, as_path, read_image_list, surroundings
@@ -43,9 +44,11 @@ class _Description:
 
     @classmethod
     def read(cls, path: Path) -> "_Description":
+        # YAML takes neither a tab nor a no-break space, as pasted from a page, for a space.
+        text = read_text(path).expandtabs(2).replace("\xa0", " ")
         try:
-            # YAML takes neither a tab nor a no-break space, as pasted from a page, for a space.
-            root = yaml.compose(read_text(path).expandtabs(2).replace("\xa0", " "), yaml.SafeLoader)
+            with limits.bounded_nesting(path):
+                root = yaml.compose(text, yaml.SafeLoader)
         except yaml.YAMLError as error:
             mark = getattr(error, "problem_mark", None)
             raise HalfstepError(
@@ -61,7 +64,8 @@ class _Description:
     def names(self) -> tuple[str, ...]:
         node, stated = self.entries.get("names"), self.entries.get("nc")
         count = stated and whole_number_in(self._text(stated), self._where(stated), "`nc`")
-        names = self._names_in(node) if node else numbered(min(count or 0, 1_000_000))
+        limits.CLASSES.check(count or 0, self._where(stated) if stated else self.path)
+        names = self._names_in(node) if node else numbered(count or 0)
         if not names:
             raise HalfstepError(f"{self.path}: it names no classes. Add `names: [cat, dog]`.")
         if stated and count != len(names):

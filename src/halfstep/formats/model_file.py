@@ -8,9 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from halfstep import limits
 from halfstep.errors import HalfstepError, warn
 from halfstep.files import StrPath
 from halfstep.formats import records, tensor_file
+from halfstep.formats.demands import check_demands
 from halfstep.formats.model import Definition, Weights, check_finite
 from halfstep.graph.graph import ShapeError
 
@@ -30,9 +32,12 @@ def definition_to_json(definition: Definition) -> dict[str, Any]:
 def definition_from_json(data: Any, source: StrPath) -> Definition:
     """`source` is the file that the data came from."""
     try:
-        return records.from_json(Definition, data)
-    except (ValueError, ShapeError) as error:
+        with limits.bounded_nesting(source):
+            definition = records.from_json(Definition, data)
+        check_demands(definition, source)
+    except (ValueError, ArithmeticError, ShapeError) as error:
         raise _damaged(source, error) from None
+    return definition
 
 
 def _damaged(path: StrPath, problem: object) -> HalfstepError:
@@ -81,10 +86,11 @@ def read_model(path: StrPath) -> tuple[Definition, Weights]:
         data, seen = header["definition"], int(header["seen"])
         if kind == KIND:
             packed = base64.b64decode(data)
-            data = json.loads(zlib.decompressobj().decompress(packed, _LARGEST_DEFINITION))
+            with limits.bounded_nesting(path):
+                data = json.loads(zlib.decompressobj().decompress(packed, _LARGEST_DEFINITION))
         else:
             tensors = {key: each for key, each in tensors.items() if not key.startswith("state/")}
-    except (KeyError, TypeError, ValueError, zlib.error) as error:
+    except (KeyError, TypeError, ValueError, OverflowError, zlib.error) as error:
         raise _damaged(path, error) from None
     definition = definition_from_json(data, path)
     shapes = definition.graph.tensors()

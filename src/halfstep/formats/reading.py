@@ -4,6 +4,7 @@ from dataclasses import replace
 from itertools import groupby
 from pathlib import Path
 
+from halfstep import limits
 from halfstep.errors import HalfstepError, warn
 from halfstep.files import StrPath
 from halfstep.formats.builtin import BUILTIN
@@ -62,6 +63,7 @@ def read(
     if classes is not None and classes != class_count(definition.graph):
         if classes < 1:
             raise HalfstepError(f"{model}: cannot build it for {classes} classes. Give 1 or more.")
+        limits.CLASSES.check(classes, model, "the model that is asked for")
         try:
             graph = with_classes(definition.graph, classes)
         except ShapeError as error:

@@ -8,8 +8,9 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
+from halfstep import limits
 from halfstep.errors import HalfstepError
-from halfstep.files import StrPath, replacing
+from halfstep.files import StrPath, reading, replacing
 
 _KEY = "halfstep"
 
@@ -58,13 +59,11 @@ def read_any(
 ) -> tuple[str, dict[str, Any], dict[str, Tensor]]:
     """As `read`, for a file of any of several kinds. Its kind comes first."""
     try:
-        with open(path, "rb"), safe_open(path, framework="pt") as file:
+        with reading(path, limits.TENSOR_FILE), safe_open(path, framework="pt") as file:
             kind, header = _envelope((file.metadata() or {}).get(_KEY), path, versions)
             keys = file.keys()
             # Copies, so that nothing keeps a mapping of a file that may be replaced.
             return kind, header, {key: file.get_tensor(key).clone() for key in keys}
-    except OSError as error:
-        raise HalfstepError(f"{path}: cannot read it ({error.strerror}). Check the path.") from None
     except SafetensorError as error:
         raise HalfstepError(
             f"{path}: it is cut off, or not a safetensors file ({error}). Copy it again."
@@ -76,7 +75,8 @@ def _envelope(
 ) -> tuple[str, dict[str, Any]]:
     way_out = f"Give a {' or '.join(versions)} file that Halfstep wrote."
     try:
-        envelope = json.loads(text or "null")
+        with limits.bounded_nesting(path):
+            envelope = json.loads(text or "null")
     except ValueError:
         envelope = None
     match envelope:

@@ -3,7 +3,9 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from math import prod
 
+from halfstep import limits
 from halfstep.errors import HalfstepError
 
 Shape = tuple[int, ...]
@@ -43,6 +45,26 @@ class Op(ABC):
         return 0
 
 
+def checked_shape(op: Op, inputs: Sequence[Shape]) -> Shape:
+    """`op.shape`, if the layer is within the limits."""
+    _check(limits.CONNECTIONS, len(inputs), "it")
+    shape = op.shape(inputs)
+    check_values(shape, "output")
+    for name, tensor in op.tensors(inputs).items():
+        check_values(tensor, name.rpartition(".")[2])
+    return shape
+
+
+def check_values(shape: Shape, what: str) -> None:
+    if prod(shape) > limits.TENSOR.most:
+        _check(limits.TENSOR, prod(shape), f"its {describe(shape):.80} {what}")
+
+
+def _check(limit: limits.Limit, found: int, what: str) -> None:
+    if found > limit.most:
+        raise ShapeError(limit.problem(found, what))
+
+
 @dataclass(frozen=True)
 class Node:
     name: str
@@ -54,7 +76,7 @@ class Node:
 
 @dataclass(frozen=True)
 class Graph:
-    """Nodes in running order. Building one checks its names and shapes."""
+    """Nodes in running order. Building one checks its names, shapes and sizes."""
 
     inputs: Mapping[str, Shape]
     nodes: tuple[Node, ...]
@@ -66,6 +88,9 @@ class Graph:
     """The node behind each name, if the model names its values apart from its layers."""
 
     def __post_init__(self) -> None:
+        _check(limits.LAYERS, len(self.nodes), "the network")
+        for shape in self.inputs.values():
+            check_values(shape, "input")
         known = set(self.inputs)
         for node in self.nodes:
             if node.name in known:
@@ -80,8 +105,10 @@ class Graph:
         for name in self.aliases.values():
             if name not in known:
                 raise ShapeError(f"the value {name!r} is not a layer of the network.")
-        used = self._used_tensors()
-        for key, owner in self.tied().items():
+        used, tied = self._used_tensors(), self.tied()
+        stored = sum(prod(shape) for key, shape in used.items() if key not in tied)
+        _check(limits.PARAMETERS, stored, "the network")
+        for key, owner in tied.items():
             if key not in used or used[key] != used.get(owner):
                 raise ShapeError(f"tensor {key} cannot be shared with {owner}.")
 
@@ -90,7 +117,7 @@ class Graph:
         shapes = dict(inputs or self.inputs)
         for node in self.nodes:
             try:
-                shapes[node.name] = node.op.shape([shapes[name] for name in node.inputs])
+                shapes[node.name] = checked_shape(node.op, [shapes[name] for name in node.inputs])
             except ShapeError as error:
                 raise ShapeError(error.problem, node.name) from None
         return shapes

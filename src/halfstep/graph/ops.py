@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from math import prod
 from typing import Literal
 
-from halfstep.graph.graph import Op, Shape, ShapeError, describe
+from halfstep.graph.graph import Op, Shape, ShapeError, check_values, describe
 
 Pair = tuple[int, int]
 """(vertical, horizontal)"""
@@ -16,8 +16,9 @@ Padding = tuple[int, int, int, int]
 
 def slide(shape: Shape, kernel: Pair, stride: Pair, padding: Padding) -> Pair:
     """How many places a window has, down and across."""
-    height = (shape[1] + padding[0] + padding[1] - kernel[0]) // stride[0] + 1
-    width = (shape[2] + padding[2] + padding[3] - kernel[1]) // stride[1] + 1
+    padded = shape[0], shape[1] + sum(padding[:2]), shape[2] + sum(padding[2:])
+    check_values(padded, "padded input")
+    height, width = ((padded[1 + axis] - kernel[axis]) // stride[axis] + 1 for axis in (0, 1))
     if height < 1 or width < 1:
         raise ShapeError(
             f"its {describe(kernel)} window does not fit the {describe(shape[1:])} input. "

@@ -6,6 +6,7 @@ from contextlib import suppress
 import torch
 from torch import Tensor
 
+from halfstep import limits
 from halfstep.errors import HalfstepError, warn
 from halfstep.files import StrPath, read_bytes, write_atomically
 from halfstep.formats.caffe import schema
@@ -16,14 +17,13 @@ from halfstep.graph.graph import Shape, describe
 
 Layers = dict[str, list[StoredBlob]]
 
-_LARGEST_FILE = 2**31 - 1
 _NAME_FIELDS = {2: 4, 100: 1}
 """For the field that holds V1 layers and the one for V2: the field of a layer's name."""
 
 
 def read_caffemodel(path: StrPath) -> Layers:
     """The blobs of the layers that have any, in their stored types."""
-    data = read_bytes(path)
+    data = read_bytes(path, limits.CAFFE_FILE)
     model = schema.decode("Model", data)
     if model is None or not (model.layer or model.layers):
         raise HalfstepError(f"{path}: {_diagnosis(data)}")
@@ -196,7 +196,7 @@ def write_caffemodel(
         model.layer.add(
             name=layer.name.encode(), type=layer.kind.encode(), blobs=map(encode_blob, blobs)
         )
-    if sum(len(blob) for layer in model.layer for blob in layer.blobs) > _LARGEST_FILE:
+    if sum(len(blob) for layer in model.layer for blob in layer.blobs) > limits.CAFFE_FILE.most:
         raise HalfstepError(f"{path}: a caffemodel holds under 2 GiB. Save it as .safetensors.")
     write_atomically(path, model.SerializeToString())
     if kept:

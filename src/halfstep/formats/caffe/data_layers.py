@@ -9,6 +9,7 @@ from pathlib import Path
 import cv2
 import numpy as np
 
+from halfstep import limits
 from halfstep.errors import HalfstepError, warn
 from halfstep.files import StrPath, read_bytes, read_text
 from halfstep.formats.caffe import schema
@@ -17,6 +18,7 @@ from halfstep.formats.caffe.blobs import decode_blob
 from halfstep.formats.caffe.database import open_database
 from halfstep.formats.caffe.paths import find_file
 from halfstep.formats.caffe.text import Text
+from halfstep.formats.image_file import decode_image
 from halfstep.recipe import Augmentation, Feed, Fit, MeanImage, Preprocessing
 
 TYPES = ("Data", "ImageData", "AnnotatedData")
@@ -121,7 +123,9 @@ def _as_written(layer: Text) -> Preprocessing:
 
 def read_mean(path: StrPath) -> MeanImage:
     """A `.binaryproto`."""
-    values = decode_blob(read_bytes(path), os.fspath(path)).tensor.float().numpy()
+    values = (
+        decode_blob(read_bytes(path, limits.IMAGE_FILE), os.fspath(path)).tensor.float().numpy()
+    )
     if not 2 <= values.ndim <= 4 or values.size != np.prod(values.shape[-3:]):
         found = "x".join(map(str, values.shape)) or "a scalar"
         raise HalfstepError(f"{path}: its shape is {found}. Give the mean of a set of images.")
@@ -232,8 +236,9 @@ def _first_shape(feed: Feed) -> Shape | None:
             database = open_database(source)
             pixels = database.pixels(*next(database.records()))
         elif source:
-            written = feed.root + read_text(source).strip().partition("\n")[0].rpartition(" ")[0]
+            line = read_text(source, limits.DATA_FILE).strip().partition("\n")[0]
+            written = feed.root + line.rpartition(" ")[0]
             path = find_file(written.strip(), folder) or find_file(written.strip(), source.parent)
-            if path and (encoded := read_bytes(path)):
-                pixels = cv2.imdecode(np.frombuffer(encoded, np.uint8), cv2.IMREAD_COLOR)
+            if path:
+                pixels = decode_image(read_bytes(path, limits.IMAGE_FILE), cv2.IMREAD_COLOR, path)
     return None if pixels is None else (pixels.shape[2], pixels.shape[0], pixels.shape[1])

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from halfstep.errors import HalfstepError
 from halfstep.formats.caffe import schema
 from halfstep.formats.caffe.schema import Message
+from halfstep.formats.image_file import decode_image
 
 _FILE = "data.mdb"
 _NESTED_FIRST_FIELD = b"\x0a"
@@ -50,8 +51,7 @@ class Database:
             import lmdb
         except ImportError:
             raise HalfstepError(
-                f"{file}: reading it needs the lmdb library. Install it with "
-                "`pip install lmdb`."
+                f"{file}: reading it needs the lmdb library. Install it with `pip install lmdb`."
             ) from None
         self.path = file.parent if file.name == _FILE else file
         self.version = version
@@ -98,14 +98,14 @@ class Database:
     def pixels(self, key: bytes, record: Message) -> NDArray[Any]:
         """(height, width, channels) in the stored order, which is BGR: bytes, or else floats."""
         datum = self.datum(record)
-        values: NDArray[Any] = np.frombuffer(datum.data, np.uint8)
         if datum.encoded:
             # The boxes of a record were drawn on its pixels as they are stored.
             flags = cv2.IMREAD_ANYCOLOR | cv2.IMREAD_IGNORE_ORIENTATION
-            image = cv2.imdecode(values, flags) if values.size else None
+            image = decode_image(datum.data, flags, self.where(key))
             if image is None:
                 raise HalfstepError(f"{self.where(key)}: its image is damaged. {_MAKE_AGAIN}")
             return np.atleast_3d(image)
+        values: NDArray[Any] = np.frombuffer(datum.data, np.uint8)
         if not values.size:
             values = np.array(datum.float_data, np.float32)
         shape = datum.channels, datum.height, datum.width

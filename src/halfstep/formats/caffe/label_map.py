@@ -1,5 +1,6 @@
 """SSD's label maps: the name of each label."""
 
+from halfstep import limits
 from halfstep.errors import HalfstepError
 from halfstep.files import StrPath
 from halfstep.formats.caffe.text import read_message
@@ -20,6 +21,7 @@ def read_label_map(path: StrPath, background: int = 0) -> tuple[str, ...]:
     names.pop(background, None)
     if not names:
         raise HalfstepError(f"{path}: it names no class but the background. Add an item for each.")
+    limits.CLASSES.check(max(names), path)
     if max(names) > len(names) * 1000:
         raise HalfstepError(f"{path}: it has the label {max(names)}. Number the classes from 1.")
     labels = (label for label in range(max(names) + 1) if label != background)

@@ -9,7 +9,7 @@ from halfstep.formats.caffe import schema
 from halfstep.formats.caffe.schema import Message
 from halfstep.formats.caffe.text import Text
 from halfstep.graph.arrays import Detach
-from halfstep.graph.graph import Node, Op, Shape, ShapeError, describe
+from halfstep.graph.graph import Node, Op, Shape, ShapeError, checked_shape, describe
 from halfstep.graph.names import node_name
 from halfstep.recipe import Distribution, Fan, Filler
 
@@ -124,7 +124,7 @@ class Layer:
         inputs = self.bottoms if inputs is None else inputs
         shapes = [value.shape[1:] for value in inputs]
         try:
-            shape, tensors = op.shape(shapes), op.tensors(shapes)
+            shape, tensors = checked_shape(op, shapes), op.tensors(shapes)
         except ShapeError as error:
             self.fail(error.problem)
         name = self.spec.name or self.spec.type

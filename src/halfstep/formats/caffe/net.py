@@ -3,7 +3,9 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from difflib import get_close_matches
+from math import prod
 
+from halfstep import limits
 from halfstep.formats.caffe import (
     data_layers,
     loss_layers,
@@ -20,7 +22,7 @@ from halfstep.formats.caffe.precision import read_policy
 from halfstep.formats.caffe.text import Text
 from halfstep.formats.model import Definition
 from halfstep.graph.arrays import Detach
-from halfstep.graph.graph import Graph, Node, Shape, describe
+from halfstep.graph.graph import Graph, Node, Shape, ShapeError, describe
 from halfstep.graph.heads import Head
 from halfstep.graph.measures import CrossEntropy, Measure
 from halfstep.recipe import Initialization, Recipe, Solver
@@ -94,13 +96,12 @@ def build_net(net: Text, state: State, hints: Hints) -> Net:
     read = {name for node in nodes for name in node.inputs}
     inputs = {name: shape for name, shape in wiring.inputs.items() if name in read}
     parameters = read_parameters(wiring.layers)
-    graph = Graph(
-        {name: shape[1:] for name, shape in inputs.items()},
-        tuple(nodes),
-        outputs,
-        ties=parameters.ties,
-        aliases={blob: each.node for blob, each in wiring.blobs.items() if each.node in computed},
-    )
+    samples = {name: shape[1:] for name, shape in inputs.items()}
+    aliases = {blob: each.node for blob, each in wiring.blobs.items() if each.node in computed}
+    try:
+        graph = Graph(samples, tuple(nodes), outputs, parameters.ties, aliases)
+    except ShapeError as error:
+        net.fail(str(error))
     first = wiring.data[0] if wiring.data else None
     recipe = Recipe(
         batch=next(iter(inputs.values()))[0],
@@ -139,6 +140,7 @@ class _Wiring:
     def add(self, block: Text) -> None:
         spec = block.message
         layer = Layer(block, self._phase, [], self._taken, self._hints.blob_counts.get(spec.name))
+        limits.CONNECTIONS.check(max(len(spec.bottom), len(spec.top)), layer.where())
         layer.bottoms = [self._bottom(layer, index) for index in range(len(spec.bottom))]
         self._check_tops(layer)
         if spec.type in CONVERTERS:
@@ -219,6 +221,9 @@ class _Wiring:
             layer.fail(
                 f"the shape of {blob!r} is {describe(shape) or 'empty'}. Give sizes above 0."
             )
+        what = f"its {describe(shape):.80} top"
+        limits.TENSOR.check(prod(shape[1:]), layer.where(), f"one sample of {what}")
+        limits.BATCH.check(prod(shape), layer.where(), what)
         name = blob if blob not in self._taken else layer.claim(blob)
         self._taken.add(name)
         self.inputs[name] = shape

@@ -19,6 +19,7 @@ from halfstep.formats.caffe.solver import (
     with_solver,
 )
 from halfstep.formats.caffe.text import Text, UnknownFieldError, read_net_or_solver
+from halfstep.formats.demands import check_demands
 from halfstep.graph.arrays import CountedBatchNorm
 from halfstep.graph.graph import Shape, describe
 
@@ -123,7 +124,9 @@ def _completed(net: Net, training: NetUse, testing: NetUse, solver: Text | None)
         if train.shape == test.shape and not train.preprocessing.mean_image:
             definition = replace(definition, preprocessing=replace(train.preprocessing, **fitted))
     blocks = [*layers_of(training.text), *layers_of(testing.text)]
-    return replace(net, definition=ssd.complete(replace(definition, recipe=recipe), blocks, solver))
+    definition = ssd.complete(replace(definition, recipe=recipe), blocks, solver)
+    check_demands(definition, (solver or training.text).path)
+    return replace(net, definition=definition)
 
 
 def _data_layer(use: NetUse, phase: str) -> data_layers.DataLayer | None:

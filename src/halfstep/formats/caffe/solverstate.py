@@ -7,6 +7,7 @@ from pathlib import Path, PureWindowsPath
 import torch
 from torch import Tensor
 
+from halfstep import limits
 from halfstep.errors import HalfstepError
 from halfstep.files import read_bytes, write_atomically
 from halfstep.formats.caffe import schema
@@ -97,7 +98,7 @@ def _blobs(definition: Definition) -> dict[str, Shape]:
 
 
 def _decoded(path: Path) -> Message:
-    state = schema.decode("SolverState", read_bytes(path))
+    state = schema.decode("SolverState", read_bytes(path, limits.CAFFE_FILE))
     if state is None or not state.HasField("iter") or state.iter < 0:
         raise HalfstepError(
             f"{path}: it is cut off, or is not a binary .solverstate. Give an earlier snapshot's."

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, NoReturn
 
+from halfstep import limits
 from halfstep.formats.caffe import schema
 from halfstep.formats.caffe.schema import Message
 from halfstep.formats.caffe.text import Text
@@ -100,6 +101,7 @@ def _layout(layer: Text, block: str) -> dict[str, Any]:
     if columns - has_background < 1:
         problem = f"num_classes is {columns}. Count the background and at least one class."
         _fail(layer, problem, block, "num_classes")
+    limits.CLASSES.check(columns - has_background, layer.place(block, "num_classes"))
     return {
         "classes": columns - has_background,
         "background": background if has_background else None,

@@ -8,6 +8,7 @@ from difflib import get_close_matches
 from pathlib import Path
 from typing import NoReturn
 
+from halfstep import limits
 from halfstep.errors import HalfstepError, place
 from halfstep.files import StrPath, read_text
 from halfstep.formats.caffe import schema
@@ -20,7 +21,6 @@ _TOKEN = re.compile(
     r"""\#.* | "(?:\\.|[^"\\\n])*" | '(?:\\.|[^'\\\n])*' | [\w.+-]+ | [{}<>:\[\]\n]""", re.VERBOSE
 )
 _UNKNOWN = re.compile(r'Message type "\w+\.(\w+)" has no field named "(.*?)"')
-_DEEPEST = 16
 
 
 @dataclass(frozen=True)
@@ -56,33 +56,35 @@ class UnknownFieldError(HalfstepError):
 
 def read_message(path: StrPath, kind: str) -> Text:
     """The file as a message of the kind that `fields.MESSAGES` names."""
-    return _parse(read_text(path), Path(path), kind)
+    source = read_text(path)
+    return _parse(source, Text(schema.new(kind), Path(path), _lines(source, path)))
 
 
 def read_net_or_solver(path: StrPath) -> Text:
     source = read_text(path)
-    written = {address[0] for address in _lines(source, Path(path))}
+    lines = _lines(source, path)
+    written = {address[0] for address in lines}
     if written == {"item"}:
         raise HalfstepError(f"{path}: it is a label map. Give the prototxt of a net or a solver.")
     net, solver = (
         len(written.intersection(schema.new(kind).DESCRIPTOR.fields_by_name))
         for kind in ("Net", "Solver")
     )
-    return _parse(source, Path(path), "Solver" if solver > net else "Net")
+    return _parse(source, Text(schema.new("Solver" if solver > net else "Net"), Path(path), lines))
 
 
-def _parse(source: str, path: Path, kind: str) -> Text:
-    text = Text(schema.new(kind), path, _lines(source, path))
+def _parse(source: str, text: Text) -> Text:
+    """Fills the empty message of `text`."""
     from google.protobuf import text_format
 
     try:
         text_format.Parse(source, text.message)
     except text_format.ParseError as error:
-        problem = _explained(str(error), place(path, error.GetLine()))
+        problem = _explained(str(error), place(text.path, error.GetLine()))
         if isinstance(problem, UnknownFieldError):
             try:
-                rest = text_format.Parse(source, schema.new(kind), allow_unknown_field=True)
-                problem.rest = Text(rest, path, text.lines)
+                rest = text_format.Parse(source, type(text.message)(), allow_unknown_field=True)
+                problem.rest = Text(rest, text.path, text.lines)
             except text_format.ParseError:
                 pass
         raise problem from None
@@ -113,21 +115,21 @@ def _check_numbers(text: Text) -> None:
                 text.fail(f"{field.name} is {item}. Give a finite number.", field.name)
 
 
-def _lines(source: str, path: Path) -> dict[Address, int]:
+def _lines(source: str, path: StrPath) -> dict[Address, int]:
     """The line of each field. The library parses the values, but keeps no positions."""
     lines: dict[Address, int] = {}
     counts: Counter[Address] = Counter()
     blocks: list[Address] = [()]
     field: Address = ()
     line, expects_value, in_list = 1, False, False
-    for token in _TOKEN.findall(source):
+    for token in (match[0] for match in _TOKEN.finditer(source)):
         if token == "\n":
             line += 1
         elif token in ("{", "<"):
             blocks.append(field)
             expects_value = in_list = False
-            if len(blocks) > _DEEPEST:
-                break
+            if len(blocks) > 1 + limits.NESTING.most:
+                raise limits.NESTING.passed(place(path, lines.get(blocks[1])))
         elif token in ("}", ">") and len(blocks) > 1:
             blocks.pop()
         elif token in ("[", "]"):
@@ -143,6 +145,8 @@ def _lines(source: str, path: Path) -> dict[Address, int]:
             field = (*name, counts[name])
             counts[name] += 1
             lines[field] = line
+            if token in ("layer", "layers") and counts[name] > limits.LAYERS.most:
+                raise limits.LAYERS.passed(place(path, line))
     if len(blocks) > 1:
         raise HalfstepError(
             f"{place(path, lines.get(blocks[1]))}: the block that opens here is never closed. "

@@ -12,8 +12,9 @@ from halfstep.formats.darknet import heads, layers
 from halfstep.formats.darknet.layers import INPUT, Layers
 from halfstep.formats.darknet.sections import Notes, Section, parse_sections, suggestion
 from halfstep.formats.darknet.training import read_recipe
+from halfstep.formats.demands import check_demands
 from halfstep.formats.model import Definition
-from halfstep.graph.graph import Graph, Node, Shape, ShapeError
+from halfstep.graph.graph import Graph, Node, Shape, ShapeError, check_values, checked_shape
 from halfstep.graph.heads import Head, heads_of
 from halfstep.graph.ops import Cost
 from halfstep.recipe import Preprocessing
@@ -72,6 +73,7 @@ def parse_cfg(text: str, path: str) -> tuple[Cfg, list[str]]:
     notes = Notes()
     try:
         cfg = _parse(text, path, notes)
+        check_demands(cfg.definition, path)
     except HalfstepError as error:
         # The cause may be among the remarks: a duplicate filters, say, shows as a wrong width.
         raise HalfstepError("\n".join([str(error), *_listing(notes, path)])) from None
@@ -161,11 +163,16 @@ def _input_shape(net: Section) -> Shape:
 
 def _graph(net: Section, body: Sequence[Section], garbled: int | None) -> Graph:
     inputs = {INPUT: _input_shape(net)}
+    try:
+        check_values(inputs[INPUT], "input")
+    except ShapeError as error:
+        raise net.error(error.problem, "width") from None
     built = Layers(dict(inputs), garbled)
     for section in body:
         node = _node(section, built)
+        shapes = [built.shapes[name] for name in node.inputs]
         try:
-            built.shapes[node.name] = node.op.shape([built.shapes[name] for name in node.inputs])
+            built.shapes[node.name] = checked_shape(node.op, shapes)
         except ShapeError as error:
             problem = f"layer {node.name} [{section.name}]: {error.problem}"
             if isinstance(node.op, Head) and built.nodes:
@@ -174,7 +181,10 @@ def _graph(net: Section, body: Sequence[Section], garbled: int | None) -> Graph:
         built.nodes.append(node)
     outputs = [node.inputs[0] for node in built.nodes if isinstance(node.op, Head)]
     last = next((node for node in reversed(built.nodes) if not isinstance(node.op, Cost)), None)
-    return Graph(inputs, tuple(built.nodes), tuple(outputs or [last.name if last else INPUT]))
+    try:
+        return Graph(inputs, tuple(built.nodes), tuple(outputs or [last.name if last else INPUT]))
+    except ShapeError as error:
+        raise net.error(str(error)) from None
 
 
 def _node(section: Section, built: Layers) -> Node:

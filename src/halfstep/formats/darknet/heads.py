@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any, get_args
 
+from halfstep import limits
 from halfstep.formats.darknet.sections import Section
 from halfstep.graph.heads import Anchors, GaussianYolo, Grid, Head, Overlap, Region, Yolo
 
@@ -10,7 +11,7 @@ GREEDY_NMS_BETA = 0.6
 
 
 def _anchors(section: Section, in_cells: bool) -> Anchors:
-    count, values = section.integer("num", 1, least=1), section.numbers("anchors")
+    count, values = section.count("num", 1, limits.ANCHORS), section.numbers("anchors")
     if len(values) != 2 * count:
         found = f"num={count} needs {2 * count} values in anchors, found {len(values)}"
         # Fractions are the rule in grid cells. In pixels, a zero betrays a split 0,5 or 10,0.
@@ -37,7 +38,10 @@ def _nms_beta(section: Section) -> float | None:
 
 def _anchored(section: Section) -> dict[str, Any]:
     """The fields that [yolo] and [Gaussian_yolo] share."""
-    classes, anchors = section.integer("classes", 20, least=1), _anchors(section, in_cells=False)
+    classes, anchors = (
+        section.count("classes", 20, limits.CLASSES),
+        _anchors(section, in_cells=False),
+    )
     mask = section.integers("mask") or tuple(range(len(anchors)))
     if not all(0 <= index < len(anchors) for index in mask):
         raise section.error(
@@ -96,7 +100,7 @@ def _region(section: Section) -> Region:
     _check_coords(section, default=4)
     section.accept("absolute", "log", "sqrt")
     return Region(
-        classes=section.integer("classes", 20, least=1),
+        classes=section.count("classes", 20, limits.CLASSES),
         anchors=_anchors(section, in_cells=True),
         softmax=section.flag("softmax"),
         thresh=section.number("thresh", 0.5),
@@ -116,9 +120,9 @@ def _detection(section: Section) -> Grid:
     # This head is not trained, and says so when asked to.
     section.accept("rescore", "coord_scale", "object_scale", "noobject_scale", "class_scale")
     return Grid(
-        classes=section.integer("classes", 1, least=1),
+        classes=section.count("classes", 1, limits.CLASSES),
         side=section.integer("side", 7, least=1),
-        boxes=section.integer("num", 1, least=1),
+        boxes=section.count("num", 1, limits.ANCHORS),
         softmax=section.flag("softmax"),
         sqrt=section.flag("sqrt"),
     )

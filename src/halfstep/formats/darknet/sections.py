@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 from typing import TypeVar
 
+from halfstep import limits
 from halfstep.errors import HalfstepError, place
 
 Word = TypeVar("Word", bound=str)
@@ -82,6 +83,11 @@ class Section:
         value = default if text is None else self._whole(key, text)
         if least is not None and value < least:
             raise self.error(f"{key} is {value}. Set it to {least} or more.", key)
+        return value
+
+    def count(self, key: str, default: int, limit: limits.Limit) -> int:
+        value = self.integer(key, default, least=1)
+        limit.check(value, place(self.path, self.line_of(key)), f"[{self.name}]")
         return value
 
     def flag(self, key: str, default: bool = False) -> bool:
@@ -181,6 +187,8 @@ def parse_sections(text: str, path: str, notes: Notes) -> list[Section]:
                     f"{place(path, number)}: expected a section name in brackets, found "
                     f"{written.strip()[:60]!r}. Put [name] on a line of its own."
                 )
+            if len(sections) > limits.LAYERS.most:
+                raise limits.LAYERS.passed(place(path, number))
             sections.append(Section(line[1:-1], path, number, notes))
         elif sections:
             _add_entry(sections[-1], line, number, commented=line != squeezed)

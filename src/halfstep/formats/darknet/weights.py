@@ -3,6 +3,7 @@
 Only the file's length and the plausibility of its values can show that it belongs to a graph.
 """
 
+import os
 import struct
 from collections.abc import Collection
 from dataclasses import replace
@@ -14,8 +15,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from halfstep import limits
 from halfstep.errors import HalfstepError, warn
-from halfstep.files import StrPath, replacing
+from halfstep.files import StrPath, reading, replacing
 from halfstep.formats.model import Definition, Weights, check_finite, layer_of
 from halfstep.graph.classes import class_count, with_classes
 from halfstep.graph.graph import Graph, Shape, ShapeError
@@ -58,20 +60,21 @@ def read_weights(
     With `any_classes`, the file may be that of the same graph for another number of classes, and
     the tensors then come back in the shapes that they have there.
     """
-    body, seen, old_linear = _read_file(path)
+    offset, size, seen, old_linear = _read_header(path)
     layout = _layout(definition.graph, unloaded)
     # A cfg with dontload is meant for the file of a network that goes on differently.
-    surplus = len(body) - _size(layout)
+    surplus = size - _size(layout)
     if unloaded and surplus > 0:
         warn(f"{path}: its last {surplus:,} bytes are not loaded, because of dontload.")
-        body = body[:-surplus]
-    if len(body) not in _layer_ends(layout).values():
-        classes = _classes_for(len(body), definition.graph)
+        size -= surplus
+    if size not in _layer_ends(layout).values():
+        classes = _classes_for(size, definition.graph)
         if classes is None or not any_classes:
-            raise HalfstepError(f"{path}: {_misfit(len(body), layout, definition.graph, classes)}")
+            raise HalfstepError(f"{path}: {_misfit(size, layout, definition.graph, classes)}")
         layout = _layout(with_classes(definition.graph, classes))
 
-    values = torch.from_numpy(body.view("<f4").astype(np.float32, copy=False))
+    body = np.fromfile(Path(path), "<f4", count=size // 4, offset=offset)
+    values = torch.from_numpy(body.astype(np.float32, copy=False))
     flipped = {f"{name}.conv.weight" for name in definition.transposed}
     tensors, start = {}, 0
     for key, shape in layout.items():
@@ -87,16 +90,13 @@ def read_weights(
     return Weights(tensors, seen)
 
 
-def _read_file(path: StrPath) -> tuple[np.typing.NDArray[np.uint8], int, bool]:
-    """The bytes after the header, `seen`, and whether linear layers are stored transposed."""
-    try:
-        raw = np.fromfile(Path(path), dtype=np.uint8)
-    except OSError as error:
-        raise HalfstepError(f"{path}: cannot read it ({error.strerror}). Check the path.") from None
-    head = raw[:_LONGEST_HEADER].tobytes()
-    if len(raw) <= _LONGEST_HEADER:
+def _read_header(path: StrPath) -> tuple[int, int, int, bool]:
+    """Its length, that of the rest, `seen`, and whether linear layers are stored transposed."""
+    with reading(path, limits.TENSOR_FILE) as file:
+        head, size = file.read(_LONGEST_HEADER), os.fstat(file.fileno()).st_size
+    if size <= _LONGEST_HEADER:
         raise HalfstepError(
-            f"{path}: it has only {len(raw)} bytes, so it is cut off. Download or copy it again."
+            f"{path}: it has only {size} bytes, so it is cut off. Download or copy it again."
         )
     if found := _foreign(head):
         raise HalfstepError(
@@ -105,7 +105,7 @@ def _read_file(path: StrPath) -> tuple[np.typing.NDArray[np.uint8], int, bool]:
     major, minor = struct.unpack_from("<ii", head)
     counter = struct.Struct("<Q" if major * 10 + minor >= 2 else "<I")
     (seen,) = counter.unpack_from(head, 12)
-    return raw[12 + counter.size :], seen, major > 1000 or minor > 1000
+    return 12 + counter.size, size - 12 - counter.size, seen, major > 1000 or minor > 1000
 
 
 def _foreign(head: bytes) -> str | None:
@@ -130,7 +130,7 @@ def _classes_for(size: int, graph: Graph) -> int | None:
     try:
         per_class = _size(_layout(with_classes(graph, classes + 1))) - own
         more, rest = divmod(size - own, per_class)
-        if rest or classes + more < 1:
+        if rest or not 1 <= classes + more <= limits.CLASSES.most:
             return None
         with_classes(graph, classes + more)
     except ShapeError:
