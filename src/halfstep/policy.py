@@ -6,18 +6,19 @@ import os
 import re
 import tomllib
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, fields, replace
+from dataclasses import asdict, dataclass, field, fields, replace
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
-from halfstep.errors import HalfstepError, place
+from halfstep.errors import HalfstepError, place, warn
 from halfstep.files import StrPath, read_text
 
 VERSION = 1
 TYPES = ("fp32", "fp16", "bf16")
 MATHS = (*TYPES, "tf32", "int16")
 ROUNDINGS = ("kahan", "stochastic")
+_LINE = 96
 
 
 @dataclass(frozen=True)
@@ -55,6 +56,7 @@ PRESETS = {
     "pure-fp16": Settings.of("fp16"),
     "pure-bf16": Settings.of("bf16"),
     "int16": Settings.of("fp16", "int16"),
+    "int8": Settings("int8", "int8", "auto", "auto"),
 }
 
 
@@ -80,13 +82,16 @@ class Rule:
                 raise _Refusal(key, f'{key} = {value!r} is not text. Write {key} = "{value}".')
         if self.kind == "" or (self.match is None and self.kind is None):
             raise _Refusal(None, 'a rule names no layers. Add match = "NAME" or kind = "CLASS".')
-        settings = [field.name for field in fields(Settings)]
+        settings = [each.name for each in fields(Settings)]
         if all(getattr(self, key) is None for key in settings):
             raise _Refusal(None, f"the rule for {self} sets nothing. Add {_either(settings)}.")
         for key in settings:
             if (value := getattr(self, key)) is not None:
                 choices = TYPES if key.endswith("type") else MATHS
+                choices += ("int8",) * (key == "forward_type")
                 object.__setattr__(self, key, _choose(key, value, choices))
+        if self.forward_type == "int8" and self.forward_math:
+            raise _Refusal("forward_math", "int8 is its own math. Leave forward_math out.")
 
     def __str__(self) -> str:
         selectors = {"match": self.match, "kind": self.kind}
@@ -117,6 +122,8 @@ class Policy:
     """`dynamic`, `off`, a number, or `auto`: dynamic where any gradient is held in FP16."""
     rounding: str = "kahan"
     """How the `pure-` presets keep updates that are smaller than a weight's last bit."""
+    calibration: str | None = field(default=None, repr=False)
+    """What INT8 needs to know of one model's activations, as `halfstep tune` writes it."""
 
     def __post_init__(self) -> None:
         if not isinstance(self.rules, list | tuple) or not all(
@@ -127,6 +134,10 @@ class Policy:
         object.__setattr__(self, "rules", tuple(self.rules))
         object.__setattr__(self, "loss_scale", _loss_scale(self.loss_scale))
         object.__setattr__(self, "rounding", _choose("rounding", self.rounding, ROUNDINGS))
+        if not isinstance(self.calibration, str | None):
+            raise _Refusal("calibration", "calibration is not text. Let `halfstep tune` write it.")
+        if self.calibration:
+            object.__setattr__(self, "calibration", "".join(self.calibration.split()))
 
     def __str__(self) -> str:
         count = len(self.rules)
@@ -136,6 +147,16 @@ class Policy:
     def weight_type(self) -> str:
         """What the weights are kept and updated in."""
         return self.base.removeprefix("pure-") if self.base.startswith("pure-") else "fp32"
+
+    @property
+    def uses_int8(self) -> bool:
+        return self.base == "int8" or any(rule.forward_type == "int8" for rule in self.rules)
+
+    def without_int8(self) -> "Policy":
+        """With `auto` in place of that base, and without the rules that ask for it."""
+        rules = [rule for rule in self.rules if rule.forward_type != "int8"]
+        base = "auto" if self.base == "int8" else self.base
+        return replace(self, base=base, rules=rules, calibration=None)
 
     def as_json(self) -> dict[str, Any]:
         """The keys of a policy file."""
@@ -148,15 +169,19 @@ class Policy:
                 {key: value for key, value in asdict(rule).items() if value is not None}
                 for rule in self.rules
             ],
-        }
+        } | ({"calibration": {"data": self.calibration}} if self.calibration else {})
 
     def as_toml(self) -> str:
         def lines(table: Mapping[str, Any]) -> str:
             return "".join(f"{k} = {json.dumps(v, ensure_ascii=False)}\n" for k, v in table.items())
 
         top = self.as_json()
-        rules = top.pop("layer")
-        return "\n[[layer]]\n".join(map(lines, [top, *rules]))
+        rules, _ = top.pop("layer"), top.pop("calibration", None)
+        text = "\n[[layer]]\n".join(map(lines, [top, *rules]))
+        if data := self.calibration:
+            wrapped = "\n".join(data[at : at + _LINE] for at in range(0, len(data), _LINE))
+            text += f'\n[calibration]\ndata = """\n{wrapped}\n"""\n'
+        return text
 
     @classmethod
     def from_json(cls, table: Mapping[str, Any]) -> "Policy":
@@ -169,23 +194,41 @@ class Policy:
                 f"the policy has version {version}, and this Halfstep reads up to {VERSION}. "
                 "Upgrade Halfstep.",
             )
-        _check_keys(table, ["version", "base", "loss_scale", "rounding", "layer"])
+        _check_keys(table, ["version", "base", "loss_scale", "rounding", "layer", "calibration"])
+        calibration = table.get("calibration", {"data": None})
+        if not isinstance(calibration, dict) or list(calibration) != ["data"]:
+            raise _Refusal("calibration", "calibration is damaged. Let `halfstep tune` write it.")
         layers = table.get("layer", [])
         if not isinstance(layers, list) or not all(isinstance(each, dict) for each in layers):
             raise _Refusal("layer", "layer is not a list of rules. Start each with [[layer]].")
         rules = []
         for number, layer in enumerate(layers, 1):
             try:
-                _check_keys(layer, [field.name for field in fields(Rule)])
+                _check_keys(layer, [each.name for each in fields(Rule)])
                 rules.append(Rule(**layer))
             except _Refusal as refusal:
                 refusal.rule = number
                 raise
-        return cls(rules=rules, **{k: v for k, v in table.items() if k not in ("version", "layer")})
+        plain = {key: table[key] for key in ("base", "loss_scale", "rounding") if key in table}
+        return cls(rules=rules, calibration=calibration["data"], **plain)
 
 
 def as_policy(spec: StrPath | Policy, **overrides: Any) -> Policy:
-    """The policy behind a preset's name or a TOML file, with the `overrides` that are not None."""
+    """As `inference_policy`, for a use that has no INT8, with the `overrides` that are not None."""
+    policy = inference_policy(spec)
+    if policy.uses_int8 and not policy.calibration:
+        raise HalfstepError(
+            "int8 needs calibration, and is for inference only. Use auto here, and quantise the "
+            "trained model with `halfstep tune` or --calibrate."
+        )
+    if policy.uses_int8:
+        policy = policy.without_int8()
+        warn(f"INT8 is for inference only, so the policy's INT8 layers run in {policy.base} here.")
+    return replace(policy, **{key: value for key, value in overrides.items() if value is not None})
+
+
+def inference_policy(spec: StrPath | Policy) -> Policy:
+    """The policy behind a preset's name or a TOML file."""
     if isinstance(spec, Policy):
         policy = spec
     elif isinstance(spec, os.PathLike) or (isinstance(spec, str) and _names_a_file(spec)):
@@ -194,7 +237,7 @@ def as_policy(spec: StrPath | Policy, **overrides: Any) -> Policy:
         # str() lets torch.float16 and its like through.
         name = str(spec).removeprefix("torch.")
         policy = Policy(_choose("precision", name, tuple(PRESETS), ", or a .toml policy file"))
-    return replace(policy, **{key: value for key, value in overrides.items() if value is not None})
+    return policy
 
 
 def read_policy(path: StrPath) -> Policy:
@@ -256,7 +299,7 @@ def _choose(key: str, value: object, choices: Sequence[str], otherwise: str = ""
     name = _spelled(value) if isinstance(value, str) else None
     if name in choices:
         return str(name)
-    problem = "needs calibration, which is not available yet" if name == "int8" else "is unknown"
+    problem = "is only a forward_type" if name == "int8" else "is unknown"
     raise _Refusal(key, f"{key} {value!r} {problem}. Use {_either(choices)}{otherwise}.")
 
 

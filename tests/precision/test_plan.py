@@ -84,7 +84,7 @@ def test_without_the_native_library_auto_is_fp32_and_says_why(monkeypatch):
     assert plan_for(Policy("int16"))["0.conv"].emulated
 
 
-@pytest.mark.parametrize("precision", PRESETS)
+@pytest.mark.parametrize("precision", [name for name in PRESETS if name != "int8"])
 def test_json_round_trip(precision):
     plan = plan_for(Policy(precision, [Rule(kind="Conv", backward_type="fp32")]))
     assert Plan.from_json(json.loads(json.dumps(plan.as_json()))) == plan

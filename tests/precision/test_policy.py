@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from halfstep import HalfstepError, Policy, Rule
-from halfstep.policy import MATHS, PRESETS, TYPES, as_policy
+from halfstep.policy import MATHS, PRESETS, TYPES, as_policy, inference_policy
 
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "policy-v1.toml"
 EXPECTED = Policy(
@@ -52,7 +52,7 @@ def test_a_version_1_file_as_editors_save_it(tmp_path, encoding):
 def test_the_text_form_parses_back(tmp_path_factory, policy):
     path = tmp_path_factory.getbasetemp() / "policy.toml"
     path.write_text(policy.as_toml(), "utf-8")
-    assert as_policy(path) == policy
+    assert inference_policy(path) == policy
 
 
 @given(st.data())
@@ -74,7 +74,7 @@ def test_a_damaged_file_is_read_or_refused_with_its_name(tmp_path_factory, data)
         ("version = 1", "version = 2", r":1: .*version 2.*Upgrade"),
         ('"float16"', "float16", r":2: this is not TOML"),
         ('"float16"', '"half"', r":2: base 'half' is unknown. Use auto, fp32"),
-        ('"float16"', '"int8"', r":2: .*needs calibration"),
+        ('"bf16"', '"int8"', r":11: backward_type 'int8' is only a forward_type"),
         ("128", "0", r":3: loss_scale is 0"),
         ("128", "nan", r":3: loss_scale is nan"),
         ('"conv4_*"', "4", r':6: .*Write match = "4"'),

@@ -1,4 +1,4 @@
-"""A model written in the format that the file's suffix names."""
+"""A model's weights written in the format that the file's suffix names."""
 
 from pathlib import Path
 
@@ -11,31 +11,47 @@ from halfstep.formats.darknet.cfg_writer import write_cfg
 from halfstep.formats.darknet.weights import write_weights
 from halfstep.formats.model import Definition, Weights
 from halfstep.formats.model_file import write_model
+from halfstep.policy import PRESETS, Policy, inference_policy
 
-_DTYPES = {
-    **dict.fromkeys(("fp32", "float32"), torch.float32),
-    **dict.fromkeys(("fp16", "float16"), torch.float16),
-    **dict.fromkeys(("bf16", "bfloat16"), torch.bfloat16),
-}
+SUFFIXES = (".safetensors", ".onnx", ".caffemodel", ".weights", ".cfg")
+_DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 
 
-def write(path: StrPath, definition: Definition, weights: Weights, precision: str) -> None:
-    suffix = Path(path).suffix.lower()
-    if suffix not in (".safetensors", ".caffemodel", ".weights", ".cfg"):
-        raise HalfstepError(
-            f"{path}: the suffix picks the format. Use .safetensors, .caffemodel, .weights or .cfg."
-        )
-    if precision not in _DTYPES:
-        raise HalfstepError(f"{path}: cannot store weights as {precision}. Use fp32, fp16 or bf16.")
+def write(path: StrPath, definition: Definition, weights: Weights, precision: str | Policy) -> None:
+    """Any format but ONNX, which needs the layers of a network."""
+    suffix, dtype = checked_suffix(path), stored_type(path, inference_policy(precision))
     if suffix == ".safetensors":
-        write_model(path, definition, weights, _DTYPES[precision])
+        write_model(path, definition, weights, dtype)
     elif suffix == ".caffemodel":
-        write_caffemodel(path, definition, weights, _DTYPES[precision])
-    elif _DTYPES[precision] != torch.float32:
-        raise HalfstepError(
-            f"{path}: Darknet's files hold FP32 only. Save {precision} to a .safetensors file."
-        )
+        write_caffemodel(path, definition, weights, dtype)
     elif suffix == ".weights":
         write_weights(path, definition, weights)
-    else:
+    elif suffix == ".cfg":
         write_cfg(path, definition)
+    else:
+        raise HalfstepError(f"{path}: cannot write ONNX from here. Use `halfstep convert`.")
+
+
+def checked_suffix(path: StrPath) -> str:
+    if (suffix := Path(path).suffix.lower()) not in SUFFIXES:
+        raise HalfstepError(
+            f"{path}: the suffix picks the format. Use {', '.join(SUFFIXES[:-1])} or {SUFFIXES[-1]}."
+        )
+    return suffix
+
+
+def stored_type(path: StrPath, policy: Policy) -> torch.dtype:
+    """The one type of a file of weights. A policy gives that of its base, and `auto` FP32."""
+    if policy.uses_int8 or policy == Policy("int16"):
+        raise HalfstepError(
+            f"{path}: cannot store weights as integers. Use fp32, fp16 or bf16, or for int8 an "
+            ".onnx file."
+        )
+    name = PRESETS[policy.base].forward_type
+    if (dtype := _DTYPES.get(name, torch.float32)) != torch.float32 and Path(
+        path
+    ).suffix.lower() in (".weights", ".cfg"):
+        raise HalfstepError(
+            f"{path}: Darknet's files hold FP32 only. Save {name} to a .safetensors file."
+        )
+    return dtype

@@ -1,20 +1,25 @@
 """A definition and its weights as an `nn.Module`."""
 
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from halfstep.errors import HalfstepError
-from halfstep.files import StrPath
-from halfstep.formats.model import Definition, Weights, layer_of
+from halfstep.files import StrPath, write_atomically
+from halfstep.formats.model import Definition, Weights, check_finite, layer_of
+from halfstep.formats.onnx.writer import Options, Outputs, serialized
 from halfstep.formats.writing import write
 from halfstep.graph.graph import Graph, Shape, ShapeError, describe
 from halfstep.graph.measures import targets_of
 from halfstep.network.activations import at_least_fp32
 from halfstep.network.fresh import fresh_tensors
 from halfstep.network.layers import build_layer
+from halfstep.network.to_onnx import export_of
+from halfstep.policy import Policy, inference_policy
+from halfstep.precision.layers import find_layers
 from halfstep.precision.runtime import runtime_of
 
 Input = Tensor | Mapping[str, Tensor]
@@ -99,9 +104,26 @@ class Network(nn.Module):
         tensors = {key: state[key].to("cpu", copy=True) for key in self.graph.tensors()}
         return Weights(tensors, self.seen)
 
-    def save(self, path: StrPath, precision: str = "fp32") -> None:
-        """Writes a `.safetensors`, a `.caffemodel`, a `.weights` or a `.cfg`, by suffix."""
-        write(path, self.definition, self.weights(), precision)
+    def save(
+        self,
+        path: StrPath,
+        precision: StrPath | Policy = "fp32",
+        *,
+        outputs: Outputs = "decoded",
+        symmetric: bool = False,
+    ) -> None:
+        """Writes a `.safetensors`, `.onnx`, `.caffemodel`, `.weights` or `.cfg`, by suffix.
+
+        An ONNX file takes any policy. A detector's gives "decoded" boxes and scores, "raw" maps or
+        the boxes left by "nms". `symmetric` writes INT8 in the form that TensorRT needs.
+        """
+        weights, policy = self.weights(), inference_policy(precision)
+        if Path(path).suffix.lower() != ".onnx":
+            return write(path, self.definition, weights, policy)
+        check_finite(weights.tensors, path)
+        export = export_of(self.definition, weights.tensors, find_layers(self), policy)
+        write_atomically(path, serialized(export, Options(outputs=outputs, symmetric=symmetric)))
+        return export.report_fallbacks()
 
     def checked_inputs(self, x: Input) -> dict[str, Tensor]:
         """The inputs by name, in the weights' type. Raises for any that the graph cannot take."""

@@ -180,15 +180,17 @@ class Plan:
 def make_plan(
     layers: Sequence[LayerInfo], policy: Policy, capabilities: Capabilities, training: bool
 ) -> Plan:
-    kinds = {layer.name: layer.kind for layer in layers}
-    planned = []
-    for layer in layers:
-        asked = PRESETS[policy.base]
-        for rule in policy.rules:
-            if _covers(rule, layer.name, kinds):
-                asked = rule.apply(asked)
-        planned.append(resolve(layer, asked, capabilities, training))
+    asked = asked_settings(layers, policy)
+    planned = (resolve(layer, asked[layer.name], capabilities, training) for layer in layers)
     return Plan(policy, str(capabilities), tuple(planned))
+
+
+def asked_settings(layers: Sequence[LayerInfo], policy: Policy) -> dict[str, Settings]:
+    kinds = {layer.name: layer.kind for layer in layers}
+    asked = dict.fromkeys(kinds, PRESETS[policy.base])
+    for rule in policy.rules:
+        asked |= {name: rule.apply(asked[name]) for name in kinds if _covers(rule, name, kinds)}
+    return asked
 
 
 def unmatched_rules(layers: Sequence[LayerInfo], policy: Policy) -> list[Rule]:

@@ -1,0 +1,1 @@
+"""A graph written as an ONNX file that carries its own types."""

@@ -1,0 +1,133 @@
+"""An ONNX graph while it is being put together."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from halfstep.formats.onnx import libraries
+
+OPSET = 18
+"""The first that has Mish as one operator."""
+_IR_VERSION = 8
+_SHARED_SIZE = 16
+"""Equal constants up to this size are stored once."""
+_CODES = {
+    torch.float32: 1,
+    torch.uint8: 2,
+    torch.int8: 3,
+    torch.int32: 6,
+    torch.int64: 7,
+    torch.bool: 9,
+    torch.float16: 10,
+    torch.bfloat16: 16,
+}
+
+Operand = str | float | Sequence[int] | Tensor
+"""A value's name, or a constant. A list holds int64, and floats take the builder's type."""
+Dimensions = Sequence[int | str | None]
+
+
+class NoOnnxForm(Exception):
+    """An operation that ONNX cannot express. The message completes "ONNX has no form for"."""
+
+
+class Builder:
+    """Call it to add a node. Values are named `LAYER.N`, which is how a profile finds a layer."""
+
+    def __init__(self) -> None:
+        self._onnx = libraries.onnx()
+        self._nodes: list[Any] = []
+        self._constants: list[Any] = []
+        self._inputs: list[Any] = []
+        self._outputs: list[Any] = []
+        self._shared: dict[object, str] = {}
+        self._counts: Counter[str] = Counter()
+        self._public: dict[str, str] = {}
+        self.layer = ""
+        self.dtype = torch.float32
+        """What the current layer computes in."""
+
+    def __call__(self, kind: str, *operands: Operand, **attributes: object) -> str:
+        return self.several(1, kind, *operands, **attributes)[0]
+
+    def several(self, count: int, kind: str, *operands: Operand, **attributes: object) -> list[str]:
+        """A node with `count` outputs. Attributes that are None are left out."""
+        inputs = [each if isinstance(each, str) else self.constant(each) for each in operands]
+        outputs = [self._name() for _ in range(count)]
+        node = self._onnx.helper.make_node(kind, inputs, outputs, outputs[0], **attributes)
+        self._nodes.append(node)
+        return outputs
+
+    def constant(self, value: float | Sequence[int] | Tensor) -> str:
+        if isinstance(value, Tensor):
+            return self.stored(value.to(self.dtype) if value.is_floating_point() else value)
+        scalar = isinstance(value, int | float)
+        return self.stored(torch.tensor(value, dtype=self.dtype if scalar else torch.int64))
+
+    def stored(self, tensor: Tensor) -> str:
+        """A constant in the type that it has."""
+        flat = tensor.detach().cpu().contiguous().view(-1)
+        raw = np.asarray(flat.view(torch.uint8)).tobytes()
+        key = (tensor.dtype, tensor.shape, raw)
+        if tensor.numel() <= _SHARED_SIZE and key in self._shared:
+            return self._shared[key]
+        name = self._name()
+        proto = self._onnx.TensorProto(name=name, dims=tensor.shape, data_type=_CODES[tensor.dtype])
+        proto.raw_data = raw
+        self._constants.append(proto)
+        if tensor.numel() <= _SHARED_SIZE:
+            self._shared[key] = name
+        return name
+
+    def cast(self, x: str, dtype: torch.dtype) -> str:
+        return self("Cast", x, to=_CODES[dtype])
+
+    def reshape(self, x: str, *sample: int) -> str:
+        """Gives each sample of a batch another shape."""
+        return self("Reshape", x, [0, *sample])
+
+    def narrow(self, x: str, axis: int, start: int, stop: int, step: int = 1) -> str:
+        return self("Slice", x, [start], [stop], [axis], *([[step]] if step != 1 else []))
+
+    def join(self, parts: Sequence[str], axis: int) -> str:
+        return self("Concat", *parts, axis=axis) if len(parts) > 1 else parts[0]
+
+    def affine(self, x: str, factor: float, shift: float = 0.0) -> str:
+        x = x if factor == 1 else self("Mul", x, factor)
+        return x if shift == 0 else self("Add", x, shift)
+
+    def input(self, name: str, dimensions: Dimensions) -> None:
+        self._inputs.append(self._declared(name, dimensions))
+
+    def output(self, name: str, value: str, dimensions: Dimensions) -> None:
+        if value in self._public or not any(value in node.output for node in self._nodes):
+            value = self("Identity", value)
+        self._public[value] = name
+        self._outputs.append(self._declared(name, dimensions))
+
+    def model(self, metadata: Mapping[str, str]) -> Any:
+        helper = self._onnx.helper
+        model = self._onnx.ModelProto(ir_version=_IR_VERSION, producer_name="halfstep")
+        model.opset_import.append(helper.make_opsetid("", OPSET))
+        helper.set_model_props(model, dict(metadata))
+        for node in self._nodes:
+            node.input[:] = [self._public.get(name, name) for name in node.input]
+            node.output[:] = [self._public.get(name, name) for name in node.output]
+        graph = model.graph
+        graph.name = "model"
+        graph.node.extend(self._nodes)
+        graph.initializer.extend(self._constants)
+        graph.input.extend(self._inputs)
+        graph.output.extend(self._outputs)
+        return model
+
+    def _declared(self, name: str, dimensions: Dimensions) -> Any:
+        return self._onnx.helper.make_tensor_value_info(name, _CODES[torch.float32], dimensions)
+
+    def _name(self) -> str:
+        self._counts[self.layer] += 1
+        return f"{self.layer}.{self._counts[self.layer]}"

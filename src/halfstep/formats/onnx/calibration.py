@@ -1,0 +1,142 @@
+"""What calibration found out about a model, and the text in which a policy carries it."""
+
+import base64
+import json
+import math
+import zlib
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load, save
+from torch import Tensor
+
+from halfstep.errors import HalfstepError
+from halfstep.graph import arrays, ops
+from halfstep.graph.graph import Graph, Node, Op
+
+VERSION = 1
+_LARGEST = 64 << 20
+_DRIFT = 0.01
+"""How far a layer's weights may be from those calibrated. Storing them in 16 bits stays below."""
+_VECTORS = ("takes", "gives", "means")
+_AGAIN = "Make the policy again with `halfstep tune`, or give --calibrate DATA."
+
+Range = tuple[float, float]
+
+
+@dataclass(frozen=True)
+class Channels:
+    """Of one product. Equalisation divides each channel of a value by a factor."""
+
+    takes: Tensor
+    """The factors of its input."""
+    gives: Tensor
+    """The factors of its output."""
+    means: Tensor
+    """Of its input, once equalised."""
+    norm: float
+    """Of its weights, to know them again."""
+
+
+@dataclass(frozen=True)
+class Calibration:
+    ranges: Mapping[str, Range]
+    """Of each equalised value. `LAYER.sums` is a layer's value before its activation."""
+    products: Mapping[str, Channels]
+
+    def check(self, graph: Graph, tensors: Mapping[str, Tensor]) -> None:
+        """Refuses another model, or this one with other weights."""
+        shapes, nodes = graph.shapes(), graph.needed_for(graph.outputs)
+        for node in (node for node in nodes if is_product(node.op)):
+            weight, known = weight_of(node, tensors), self.products.get(node.name)
+            inputs = shapes[node.inputs[0]][0]
+            if not (
+                known
+                and (len(known.takes), len(known.means)) == (inputs, inputs)
+                and len(known.gives) == len(weight)
+                and math.isclose(known.norm, float(weight.norm()), rel_tol=_DRIFT)
+            ):
+                raise HalfstepError(
+                    f"layer {node.name} is not the one that the policy was calibrated for: the "
+                    f"model or its weights have changed. {_AGAIN}"
+                )
+
+    def range_of(self, value: str) -> Range:
+        if value not in self.ranges:
+            raise HalfstepError(f"the policy's calibration has no range for {value}. {_AGAIN}")
+        return self.ranges[value]
+
+    def as_text(self) -> str:
+        """Base64 of zlib of a line of JSON and a safetensors file."""
+        layers = self.products.values()
+        sizes = {name: [len(x.takes), len(x.gives), x.norm] for name, x in self.products.items()}
+        header = json.dumps({"version": VERSION, "ranges": self.ranges, "products": sizes})
+        vectors = {key: torch.cat([getattr(x, key) for x in layers]).bfloat16() for key in _VECTORS}
+        return base64.b64encode(zlib.compress(f"{header}\n".encode() + save(vectors), 9)).decode()
+
+    @classmethod
+    def from_text(cls, text: str) -> "Calibration":
+        try:
+            unpacked = zlib.decompressobj().decompress(base64.b64decode(text), _LARGEST)
+            line, _, rest = unpacked.partition(b"\n")
+            header = json.loads(line)
+            if header["version"] > VERSION:
+                raise HalfstepError(
+                    f"the policy's calibration has version {header['version']}, and this Halfstep "
+                    f"reads up to {VERSION}. Upgrade Halfstep."
+                )
+            inputs, outputs, norms = zip(*header["products"].values(), strict=True)
+            stored, sizes = load(rest), (inputs, outputs, inputs)
+            vectors = [stored[k].float().split(n) for k, n in zip(_VECTORS, sizes, strict=True)]
+            layers = map(Channels, *vectors, map(float, norms))
+            ranges = {name: (float(a), float(b)) for name, (a, b) in header["ranges"].items()}
+            return cls(ranges, dict(zip(header["products"], layers, strict=True)))
+        except _DAMAGE:
+            raise HalfstepError(f"the policy's calibration is damaged. {_AGAIN}") from None
+
+
+_DAMAGE = (
+    *(ValueError, KeyError, TypeError, AttributeError, RuntimeError),
+    *(zlib.error, SafetensorError),
+)
+
+
+def is_product(op: Op) -> bool:
+    """Whether it has an INT8 form."""
+    dense = isinstance(op, arrays.Dense) and op.axis == 1 and not op.transposed
+    return dense or isinstance(op, ops.Conv | ops.Linear)
+
+
+def keys_of(node: Node) -> tuple[str, str]:
+    """Of a product's weight and bias."""
+    part = {"Conv": "conv.", "Linear": "linear."}.get(node.op.kind, "")
+    return f"{node.name}.{part}weight", f"{node.name}.{part}bias"
+
+
+def weight_of(node: Node, tensors: Mapping[str, Tensor]) -> Tensor:
+    return tensors[keys_of(node)[0]]
+
+
+def by_input_channel(op: Op, weight: Tensor, values: Tensor) -> Tensor:
+    """`values`, one for each input channel, lined up with a product's weight."""
+    if isinstance(op, ops.Conv):
+        rows = values.view(op.groups, -1).repeat_interleave(op.filters // op.groups, 0)
+        return rows[:, :, None, None]
+    return values.repeat_interleave(weight.shape[1] // len(values))
+
+
+def equalized(
+    graph: Graph, tensors: Mapping[str, Tensor], products: Mapping[str, Channels]
+) -> dict[str, Tensor]:
+    """Tensors for the same function, with each value's channels divided by their factors."""
+    changed = dict(tensors)
+    for node in (node for node in graph.nodes if node.name in products):
+        channels, (weight_key, bias_key) = products[node.name], keys_of(node)
+        weight = tensors[weight_key]
+        weight = weight * by_input_channel(node.op, weight, channels.takes)
+        changed[weight_key] = weight.div_(channels.gives.view(-1, *[1] * (weight.dim() - 1)))
+        if bias_key in tensors:
+            changed[bias_key] = tensors[bias_key] / channels.gives
+    return changed

@@ -1,0 +1,82 @@
+"""How activations and weights are rounded to 8 bits."""
+
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from halfstep.formats.onnx.calibration import Range, by_input_channel
+from halfstep.graph.graph import Op
+from halfstep.graph.ops import Conv
+
+_TINY = 1e-12
+_LARGEST_BIAS = 2**30
+"""Half of int32, which leaves the other half to the products."""
+
+
+@dataclass(frozen=True)
+class Grid:
+    """The 256 numbers (level - zero) · step."""
+
+    step: float
+    zero: int
+    signed: bool
+
+    @classmethod
+    def over(cls, extent: Range, symmetric: bool = False) -> "Grid":
+        low, high = min(extent[0], 0.0), max(extent[1], _TINY)
+        if symmetric:
+            return cls(max(-low, high) / 127, 0, signed=True)
+        step = (high - low) / 255
+        return cls(step, round(-low / step), signed=False)
+
+    def snap(self, x: Tensor) -> Tensor:
+        lowest = (-128 if self.signed else 0) - self.zero
+        return (x / self.step).round_().clamp_(lowest, lowest + 255).mul_(self.step)
+
+
+@dataclass(frozen=True)
+class IntegerProduct:
+    weight: Tensor
+    """int8"""
+    steps: Tensor
+    """Of each filter."""
+    bias: Tensor
+    """FP32, corrected."""
+
+    @property
+    def rounded_weight(self) -> Tensor:
+        return self.weight * self.steps.view(-1, *[1] * (self.weight.dim() - 1))
+
+
+def integer_product(
+    op: Op, weight: Tensor, bias: Tensor | None, means: Tensor, grid: Grid
+) -> IntegerProduct:
+    """`means` are those of the input's channels, and `grid` is the input's."""
+    bias = weight.new_zeros(len(weight)) if bias is None else bias
+    peaks = weight.flatten(1).abs().amax(1)
+    if not grid.signed and not _is_depthwise(op, weight):
+        peaks = peaks.maximum(_largest_pair(weight))
+    # A filter that is next to nothing would give its bias a step too fine for int32.
+    steps = (peaks / 127).maximum(bias.abs() / (grid.step * _LARGEST_BIAS)).clamp(min=_TINY)
+    each = steps.view(-1, *[1] * (weight.dim() - 1))
+    levels = (weight / each).round_()
+    # Rounding errors do not cancel over inputs that are mostly positive: they shift the output.
+    shift = ((levels * each - weight) * by_input_channel(op, weight, means)).flatten(1).sum(1)
+    return IntegerProduct(levels.to(torch.int8), steps, bias - shift)
+
+
+def _is_depthwise(op: Op, weight: Tensor) -> bool:
+    return isinstance(op, Conv) and 1 < op.groups == op.filters and weight.shape[1] == 1
+
+
+def _largest_pair(weight: Tensor) -> Tensor:
+    """For each filter, the largest sum of two weights that x86 multiplies at once.
+
+    Without VNNI, `vpmaddubsw` adds the products of two neighbouring input channels in 16 bits, and
+    saturates. It cannot if the two weights add up to 128 at most: 255 · 128 < 2¹⁵. That costs far
+    less than the usual cure, 7-bit weights. Depthwise kernels widen first, and need neither.
+    """
+    rows = weight.movedim(1, -1).flatten(1)
+    return F.pad(rows, (0, rows.shape[1] % 2)).unflatten(1, (-1, 2)).sum(2).abs().amax(1)

@@ -1,0 +1,1 @@
+"""Calibration: from images to the ranges and factors that INT8 needs."""

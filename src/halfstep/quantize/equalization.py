@@ -1,0 +1,102 @@
+"""Factors that bring the channels of each value to one size, and leave the function as it is.
+
+A value has one INT8 grid, and around depthwise convolutions its channels differ a hundredfold, so
+the small ones get a level or two. But a product can divide any of its output channels by a factor
+if the next one multiplies by it, as long as only positively homogeneous operations lie between.
+"""
+
+from collections.abc import Mapping
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from halfstep.formats.onnx.calibration import is_product
+from halfstep.formats.onnx.layer_types import PASSING, activation_of
+from halfstep.graph import arrays, maps, ops
+from halfstep.graph.graph import Graph, Node, Shape
+from halfstep.graph.ssd import PriorBox
+
+_HOMOGENEOUS = ("linear", "relu", "leaky", "ramp")
+_BY_CHANNEL = (
+    *PASSING,
+    *(ops.Activation, ops.Pool, ops.GlobalPool, ops.Upsample),
+    *(maps.PaddedPool, maps.GlobalMax, maps.SumPool, arrays.PRelu),
+)
+_FIXED = 0
+"""The class of the channels whose factor has to be 1."""
+_QUIET = 0.25
+"""No channel counts as smaller than this share of its layer's median. One that slept through the
+calibration images may wake on others."""
+_STRENGTH = 1.0
+
+Classes = NDArray[np.int64]
+
+
+def factors_for(graph: Graph, peaks: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """For each value, given each channel's largest magnitude. BF16 holds them exactly."""
+    classes = {name: each for name, each in _tied_channels(graph).items() if name in peaks}
+    sizes = torch.zeros(1 + max(int(each.max()) for each in classes.values()))
+    for node in graph.nodes:
+        if node.name in classes and (is_product(node.op) or _is_sum(node)):
+            peak = peaks[node.name]
+            floor = _QUIET * peak[peak > 0].median() if peak.any() else torch.tensor(1.0)
+            sizes.scatter_reduce_(
+                0, torch.from_numpy(classes[node.name]), peak.maximum(floor), "amax"
+            )
+    factors = sizes.pow(_STRENGTH).bfloat16().float()
+    factors[_FIXED] = 1
+    return {name: factors[torch.from_numpy(each)] for name, each in classes.items()}
+
+
+def _is_sum(node: Node) -> bool:
+    op = node.op
+    return isinstance(op, ops.Add) or (isinstance(op, arrays.Combine) and op.operation != "product")
+
+
+def _tied_channels(graph: Graph) -> dict[str, Classes]:
+    """For each channel of each value, a number that it shares with those of the same factor."""
+    shapes, parents = graph.shapes(), [_FIXED]
+
+    def root(number: int) -> int:
+        while parents[number] != number:
+            number = parents[number]
+        return number
+
+    def tie(some: Classes, others: Classes) -> None:
+        for pair in zip(some.tolist(), others.tolist(), strict=True):
+            low, high = sorted(map(root, pair))
+            parents[high] = low
+
+    def fixed(shape: Shape) -> Classes:
+        return np.full(shape[0] if shape else 1, _FIXED)
+
+    ids = {name: fixed(shape) for name, shape in graph.inputs.items()}
+    for node in graph.needed_for(graph.outputs):
+        op, sources = node.op, [ids[name] for name in node.inputs]
+        own, unseen = None, []
+        if is_product(op):
+            own = np.arange(len(parents), len(parents) + shapes[node.name][0])
+            parents += own.tolist()
+        elif isinstance(op, _BY_CHANNEL):
+            own = sources[0]
+        elif isinstance(op, ops.Concat):
+            own = np.concatenate([np.split(each, op.parts)[op.part] for each in sources])
+        elif isinstance(op, arrays.Join) and op.axis == 1:
+            own = np.concatenate(sources)
+        elif isinstance(op, ops.Multiply):
+            own, unseen = sources[1], list(node.inputs[:1])
+        elif _is_sum(node) and len({len(each) for each in sources}) == 1:
+            own = sources[0]
+            for each in sources[1:]:
+                tie(own, each)
+        elif not isinstance(op, PriorBox):
+            unseen = list(node.inputs)
+        ids[node.name] = fixed(shapes[node.name]) if own is None else own
+        if activation_of(op).function not in _HOMOGENEOUS or node.name in graph.outputs:
+            unseen.append(node.name)
+        for name in unseen:
+            tie(ids[name], fixed(shapes[name]))
+    roots = np.array([root(number) for number in range(len(parents))])
+    return {name: roots[each] for name, each in ids.items()}
