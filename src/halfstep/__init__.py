@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from halfstep.errors import HalfstepError, HalfstepWarning
 
 if TYPE_CHECKING:
+    from halfstep import distributed
     from halfstep.engine.compiler import compile
     from halfstep.network.loading import load
     from halfstep.policy import Policy, Rule
@@ -22,6 +23,7 @@ __all__ = [
     "Rule",
     "audit",
     "compile",
+    "distributed",
     "load",
     "prepare",
 ]
@@ -39,6 +41,8 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
+    if name == "distributed":
+        return import_module("halfstep.distributed")
     if name not in _HOMES:
         raise AttributeError(f"module 'halfstep' has no attribute {name!r}")
     return getattr(import_module(_HOMES[name]), name)

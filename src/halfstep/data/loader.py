@@ -60,6 +60,8 @@ class Loader:
     `iterations` is the length of the whole run. `workers` threads make batches ahead of time:
     by default one for each core that PyTorch leaves free. With none, a stream makes each batch
     between two steps, on all of PyTorch's cores. Neither changes any result.
+
+    A rank makes only its `rows` of each batch, and shares the cores with `neighbours` - 1 others.
     """
 
     def __init__(
@@ -75,13 +77,15 @@ class Loader:
         workers: int | None = None,
         pin_memory: bool = False,
         cache_bytes: int = DEFAULT_BUDGET,
+        rows: range | None = None,
+        neighbours: int = 1,
     ) -> None:
         if dataset.unscaled and augmentation.windowing:
             windowing = replace(augmentation.windowing, fit="none", canvas=None)
             augmentation = replace(augmentation, windowing=windowing)
         self._dataset = dataset
         self._shape = shape
-        self._batch = batch
+        self._batch, self._rows, self._neighbours = batch, rows or range(batch), neighbours
         self._augmentation = augmentation
         self._preprocessing = preprocessing_for(dataset, preprocessing)
         self._seed = seed
@@ -103,12 +107,12 @@ class Loader:
         return self._reporting(self._make(iteration))
 
     @contextmanager
-    def stream(self, start: int, stop: int) -> Iterator[Iterator[Batch]]:
+    def stream(self, start: int, stop: int, stride: int = 1) -> Iterator[Iterator[Batch]]:
         """The batches from `start` up to `stop`. Leaving the block ends the workers."""
         pool = ThreadPoolExecutor(max(self._workers, 1), "halfstep-loader", self._start_worker)
         with single_threaded_opencv():
             try:
-                iterations = iter(range(start, stop))
+                iterations = iter(range(start, stop, stride))
                 if self._workers:
                     made = self._ahead(pool, iterations)
                 else:
@@ -124,7 +128,7 @@ class Loader:
         # With no core free, a worker would stall PyTorch's whole team at each barrier, which
         # costs more than making the batch between steps.
         busy = torch.get_num_threads() if self._gpu is None else 1
-        return min(max((cores or 1) - busy, 0), _MOST_WORKERS)
+        return min(max((cores or 1) // self._neighbours - busy, 0), _MOST_WORKERS)
 
     def _start_worker(self) -> None:
         # A new thread would pin its memory through GPU 0, and leave a context there.
@@ -156,13 +160,16 @@ class Loader:
 
     def _make(self, iteration: int, spread: _Map = map) -> Batch:
         dataset = self._dataset
-        indices = indices_at(iteration, self._batch, len(dataset), self._seed, dataset.in_order)
+        indices = indices_at(
+            iteration, self._batch, len(dataset), self._seed, dataset.in_order, self._rows
+        )
         if self._gathers and isinstance(dataset, ClassificationSet):
             return self._gather(dataset, indices)
         # Each image has a generator of its own, so none depends on how the others were made.
+        places = (divmod(row, self._batch) for row in self._rows)
         slots = [
-            _Slot(index, Random(f"image {self._seed} {iteration} {position}"))
-            for position, index in enumerate(indices.tolist())
+            _Slot(index, Random(f"image {self._seed} {iteration + later} {position}"))
+            for (later, position), index in zip(places, indices.tolist(), strict=True)
         ]
         size = self._shape[1:]
         if isinstance(dataset, DetectionSet):
@@ -267,7 +274,7 @@ class Loader:
         return self._cache.get(path), str(path)
 
     def _allocate(self, size: Size) -> Tensor:
-        shape = (self._batch, *size, self._shape[0])
+        shape = (len(self._rows), *size, self._shape[0])
         if self._gpu is not None:
             return torch.empty(shape, dtype=torch.float32, device="cpu", pin_memory=True)
         # NumPy asks for huge pages. First touching PyTorch's small ones costs more than loading.

@@ -21,10 +21,19 @@ def iterations_for(epochs: float, samples: int, batch: int) -> int:
 
 
 def indices_at(
-    iteration: int, batch: int, samples: int, seed: int, in_order: bool = False
+    iteration: int,
+    batch: int,
+    samples: int,
+    seed: int,
+    in_order: bool = False,
+    rows: range | None = None,
 ) -> NDArray[np.int64]:
-    """A batch's slice of an endless chain of shuffled passes, so that every batch is full."""
-    start, stop = iteration * batch, (iteration + 1) * batch
+    """A batch's slice of an endless chain of shuffled passes, so that every batch is full.
+
+    `rows` picks a part of the batch, or runs on into the next ones.
+    """
+    rows = rows or range(batch)
+    start, stop = iteration * batch + rows.start, iteration * batch + rows.stop
     if in_order:
         return np.arange(start, stop, dtype=np.int64) % samples
     parts = [

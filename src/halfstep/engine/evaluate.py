@@ -14,6 +14,7 @@ from halfstep.data.samples import ClassificationSet, DataSet, DetectionSet
 from halfstep.detection.coco import CocoScorer
 from halfstep.detection.pascal import PascalMatches, in_pixels
 from halfstep.detection.scores import Counts, Matches, Objects
+from halfstep.distributed.team import ALONE, Team
 from halfstep.engine.pipeline import Pipeline, Runner, Search, Times
 from halfstep.engine.sources import file_job
 from halfstep.errors import HalfstepError
@@ -161,15 +162,21 @@ def evaluate(
     dataset: DataSet,
     scoring: Scoring | None = None,
     progress: Progress | None = None,
+    team: Team = ALONE,
 ) -> Scores:
+    """Each rank of `team` runs its part of the images, and all get the scores of the whole."""
     scoring = scoring or (own_scoring(engine.definition) if engine.definition else Scoring())
     if isinstance(dataset, DetectionSet):
-        return evaluate_detector(engine, dataset, scoring, progress)
-    return evaluate_classifier(engine, dataset, scoring, progress)
+        return evaluate_detector(engine, dataset, scoring, progress, team)
+    return evaluate_classifier(engine, dataset, scoring, progress, team)
 
 
 def evaluate_detector(
-    engine: Runner, dataset: DataSet, scoring: Scoring, progress: Progress | None = None
+    engine: Runner,
+    dataset: DataSet,
+    scoring: Scoring,
+    progress: Progress | None = None,
+    team: Team = ALONE,
 ) -> DetectionScores:
     pipeline = _pipeline_for(engine, dataset)
     if not isinstance(dataset, DetectionSet):
@@ -183,14 +190,16 @@ def evaluate_detector(
     }
     coco = CocoScorer(pipeline.classes) if scoring.coco else None
 
-    jobs = (file_job(sample.path, pipeline.channels) for sample in dataset.samples)
-    with closing(pipeline.detect(jobs, scoring.search)) as results:
-        for done, ((frame, found), sample) in enumerate(zip(results, dataset.samples, strict=True)):
+    ours = dataset.samples[team.part(len(dataset))]
+    jobs = (file_job(sample.path, pipeline.channels) for sample in ours)
+    with closing(pipeline.detect(jobs, scoring.search)) as detected:
+        results = team.joined((frame.size, found) for frame, found in detected)
+        for done, ((size, found), sample) in enumerate(zip(results, dataset.samples, strict=True)):
             objects = Objects(sample.boxes, sample.classes, sample.difficult, sample.crowd)
             if coco:
-                coco.add(found, objects, frame.size, sample.areas)
+                coco.add(found, objects, size, sample.areas)
             if rules and rules.in_pixels:
-                found, objects = in_pixels(found, objects, frame.size)
+                found, objects = in_pixels(found, objects, size)
             for tally in matches.values():
                 tally.add(found, objects)
             if progress:
@@ -208,22 +217,31 @@ def evaluate_detector(
         _mean(matches[0.5].average_precisions(scoring.points)),
         len(asked),
         coco.summary() if coco else None,
-        pipeline.times,
+        replace(pipeline.times, images=len(dataset)),
     )
 
 
 def evaluate_classifier(
-    engine: Runner, dataset: DataSet, scoring: Scoring, progress: Progress | None = None
+    engine: Runner,
+    dataset: DataSet,
+    scoring: Scoring,
+    progress: Progress | None = None,
+    team: Team = ALONE,
 ) -> ClassificationScores:
     pipeline = _pipeline_for(engine, dataset)
     if not isinstance(dataset, ClassificationSet):
         raise HalfstepError("the model is a detector. Give a classifier, which has no head.")
-    ranks, done = np.empty(len(dataset), np.int64), 0
-    for scores in _class_scores(pipeline, dataset):
-        rows = slice(done, done := done + len(scores))
-        ranks[rows] = _ranks(scores, dataset.labels[rows])
-        if progress:
-            progress(done, len(dataset))
+    part = team.part(len(dataset))
+    ours = replace(dataset, images=dataset.images[part], labels=dataset.labels[part])
+
+    def ranked() -> Iterator[NDArray[np.int64]]:
+        done = 0
+        for scores in _class_scores(pipeline, ours):
+            yield _ranks(scores, ours.labels[done : (done := done + len(scores))])
+            if progress:
+                progress(done * len(dataset) // len(ours), len(dataset))
+
+    ranks = np.concatenate([*team.joined(ranked())])
     k = min(scoring.top, pipeline.classes)
     return ClassificationScores(dataset.names, dataset.labels, ranks, k, pipeline.times)
 

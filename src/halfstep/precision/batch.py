@@ -97,7 +97,8 @@ class Batch:
                     probe.start_closure(index)
                 with self.ranks.accumulating() if index + 1 < count else nullcontext():
                     loss = _checked(closure())
-                    _backward(loss, scale / count)
+                    with self.ranks.on_trial(scale):
+                        _backward(loss, scale / count)
                 losses.append(loss.detach())
         return losses[0] if count == 1 else torch.stack(losses).mean()
 
@@ -107,8 +108,7 @@ class Batch:
         value.copy_(loss)
         _check_and_multiply([value, *self.rollback.statistics()], forward, 1.0)
         _check_and_multiply(self.gradients(), backward, 1 / scale if self.unscales else 1.0)
-        if self.ranks.wrapper is not None:
-            self.ranks.any_(flags[:2])
+        self.ranks.mean_(flags)
         bad_forward, bad_backward, number = flags.tolist()  # The step's one wait for the device.
         return Outcome(number, scale, not bad_forward, not (bad_forward or bad_backward))
 

@@ -6,13 +6,27 @@ are therefore made from values that every rank has.
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 T = TypeVar("T")
+
+_EXCHANGE = "_halfstep_exchange"
+
+
+class Exchange(Protocol):
+    """A communication hook that depends on the loss scale, and has state to roll back."""
+
+    def on_trial(self, loss_scale: float) -> AbstractContextManager[None]: ...
+
+    def accept(self) -> None: ...
+
+
+def attach(wrapper: DistributedDataParallel, exchange: Exchange) -> None:
+    vars(wrapper)[_EXCHANGE] = exchange
 
 
 class Ranks:
@@ -35,9 +49,20 @@ class Ranks:
     def accumulating(self) -> AbstractContextManager[None]:
         return nullcontext() if self.wrapper is None else self.wrapper.no_sync()
 
-    def any_(self, flags: Tensor) -> None:
+    def on_trial(self, loss_scale: float) -> AbstractContextManager[None]:
+        """Around a backward pass that may yet be redone or skipped."""
+        exchange = self._exchange()
+        return nullcontext() if exchange is None else exchange.on_trial(loss_scale)
+
+    def accept(self) -> None:
+        """The latest pass has been applied."""
+        if exchange := self._exchange():
+            exchange.accept()
+
+    def mean_(self, values: Tensor) -> None:
         if self.wrapper is not None:
-            dist.all_reduce(flags, dist.ReduceOp.MAX, self.wrapper.process_group)
+            group = self.wrapper.process_group
+            dist.all_reduce(values.div_(group.size()), group=group)
 
     def gather(self, value: T) -> list[T]:
         if self.wrapper is None:
@@ -45,3 +70,6 @@ class Ranks:
         values: list[Any] = [None] * dist.get_world_size(self.wrapper.process_group)
         dist.all_gather_object(values, value, self.wrapper.process_group)
         return values
+
+    def _exchange(self) -> Exchange | None:
+        return None if self.wrapper is None else vars(self.wrapper).get(_EXCHANGE)

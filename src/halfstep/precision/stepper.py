@@ -39,7 +39,7 @@ VERSION = 1
 @dataclass(frozen=True)
 class StepResult:
     loss: float
-    """The mean over the closures, unscaled."""
+    """The mean over the closures and the ranks, unscaled."""
     applied: bool
     """False if the batch held bad data, and was skipped."""
     scale: float
@@ -191,13 +191,14 @@ class Stepper:
 
     def _evaluate(self, batch: Batch) -> StepResult:
         """Leaves finite gradients, or leaves no trace of the batch."""
-        plan, scaled = self.plan, self.plan.scales_loss
+        plan = self.plan
         repairs: list[Repair] = []
-        scale = self._scale.value if scaled else 1.0
+        scale = self._scale.value if plan.scales_loss else 1.0
         self._rollback.mark()
         try:
             outcome = batch.run(scale) if self._checked else self._first_run(batch, scale)
-            plan = self.plan
+            # The first run may have replaced both with those of the first rank.
+            plan, scaled = self.plan, self.plan.scales_loss or outcome.scale != 1
             if not outcome.finite:
                 self.diagnosing = True
                 outcome, repairs = repair(batch, outcome, scaled and self._scale.dynamic)
@@ -237,11 +238,14 @@ class Stepper:
             outcome = batch.run(scale)
         if runtime.plan.pending:
             runtime.use(runtime.plan.settled())
-        reports = ranks.gather((runtime.plan, wrong))
-        first = reports[0][0]
-        if any(wrong or plan.layers != first.layers for plan, wrong in reports):
+        reports = ranks.gather((runtime.plan, wrong, scale))
+        # Ranks that rounded with seeds of their own would drift apart.
+        counters = ranks.gather((self._scale, self._seed, self._updates))
+        (first, _, scale), (self._scale, self._seed, self._updates) = reports[0], counters[0]
+        faults = {name: why for _, wrong, _ in reports for name, why in wrong.items()}
+        if faults or any((plan.layers, at) != (first.layers, scale) for plan, _, at in reports):
             runtime.use(runtime.adopt(first))
-            runtime.fall_back({name: why for _, wrong in reports for name, why in wrong.items()})
+            runtime.fall_back(faults)
             self._rollback.restore()
             with eagerly():
                 outcome = batch.run(scale)
@@ -275,6 +279,7 @@ class Stepper:
 
     def _advance(self) -> None:
         self._updates += 1
+        self._ranks.accept()
         if self.plan.scales_loss:
             self._scale = self._scale.after_good_step()
         if self.ema is not None:

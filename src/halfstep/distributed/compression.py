@@ -1,0 +1,228 @@
+"""`compress`: DDP's gradients in 16 bits on the wire, and in FP32 wherever they are added.
+
+A 16-bit all-reduce rounds at every hop, and overflows. Here each rank is sent one share of every
+rank's gradient, averages those in FP32, and sends the mean to all. That is as many bytes as a
+16-bit ring, with two roundings however many ranks there are. Two ranks simply swap everything.
+"""
+
+import math
+from collections import deque
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from halfstep.distributed import wire
+from halfstep.distributed.link import Link
+from halfstep.distributed.parcels import Parcel, parcels_of
+from halfstep.distributed.residuals import Residuals
+from halfstep.errors import HalfstepError
+from halfstep.precision.ranks import attach
+from halfstep.precision.runtime import distributed_wrapper, unwrap
+
+_SPELLINGS = {"float16": "fp16", "bfloat16": "bf16"}
+_AHEAD = 4
+"""Parcels whose shares may be on their way before the oldest is waited for."""
+
+Journey = Iterator[None]
+"""Pauses after starting each collective, so that the backward pass can go on meanwhile."""
+
+
+def compress(
+    model: nn.Module,
+    format: str = "fp16",
+    clip: float | None = None,
+    *,
+    error_feedback: bool = False,
+) -> "Compression":
+    """Makes a `DistributedDataParallel` model send its gradients in `format`.
+
+    format          "fp16", "bf16", or "none" for FP32
+    clip            the largest magnitude that a finite element of a rank's gradient is sent with
+    error_feedback  whether each step's rounding error is added to the next step's gradient
+
+    Call it on every rank, before the first step. The buckets are the model's own `bucket_cap_mb`.
+    """
+    wrapper = distributed_wrapper(model)
+    if wrapper is None:
+        raise HalfstepError(
+            f"the model is a {type(model).__name__}. Wrap it in DistributedDataParallel first."
+        )
+    name = _SPELLINGS.get(format, format) if isinstance(format, str) else None
+    if name not in (*wire.FORMATS, "none"):
+        raise HalfstepError(f'the format is {format!r}. Use "fp16", "bf16" or "none".')
+    if clip is not None and not (isinstance(clip, int | float) and 0 < clip < math.inf):
+        raise HalfstepError(f"clip is {clip!r}. Use a positive number such as 100, or None.")
+    compression = Compression(wrapper, wire.FORMATS.get(name), clip, error_feedback)
+    try:
+        wrapper.register_comm_hook(compression, Compression._hook)
+    except RuntimeError as error:
+        raise HalfstepError(
+            "the model already has a communication hook, and PyTorch allows one. Call compress "
+            "once, and register no other."
+        ) from error
+    attach(wrapper, compression)
+    return compression
+
+
+class Compression:
+    """Collectives start only from the backward pass's thread, so in one order on every rank."""
+
+    def __init__(
+        self, wrapper: Any, dtype: torch.dtype | None, clip: float | None, error_feedback: bool
+    ) -> None:
+        self.loss_scale = 1.0
+        """What the gradients are multiplied by. A stepper sets it; with another scaler, you do."""
+        self.link = Link(wrapper.process_group)
+        self._dtype, self._clip = dtype, clip
+        self._residuals = Residuals() if error_feedback and dtype else None
+        self._named = {k: p for k, p in unwrap(wrapper).named_parameters() if p.requires_grad}
+        # The hook is then not called for every bucket, so none can be left for a later call.
+        self._at_once = getattr(wrapper, "skip_all_reduce_unused_params", False)
+        self._on_trial = False
+        self._scattering: deque[Journey] = deque()
+        self._arriving: list[Journey] = []
+        self._promised: list[tuple[torch.futures.Future[Tensor], Tensor]] = []
+
+    @property
+    def bytes_sent(self) -> int:
+        """Of gradients, by this rank, without the network's own headers."""
+        return self.link.bytes_sent
+
+    @property
+    def seconds_waited(self) -> float:
+        """For which this rank had nothing to do but wait for gradients."""
+        return self.link.seconds_waited
+
+    def state_dict(self) -> dict[str, Tensor]:
+        """The mean of the ranks' residuals, which suits any number of ranks. All must call it."""
+        kept = self._residuals.kept if self._residuals else {}
+        state = {key: kept[p] / self.link.size for key, p in self._named.items() if p in kept}
+        for residual in state.values():
+            self.link.wait(self.link.all_reduce(residual), residual.device)
+        return state
+
+    def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
+        for key, residual in state.items():
+            if key not in self._named or residual.shape != (self._named[key].numel(),):
+                raise HalfstepError(
+                    f"the saved residual of {key} fits no parameter of this model. Load it into "
+                    "the model that it came from."
+                )
+        if self._residuals:
+            self._residuals.load({self._named[key]: each for key, each in state.items()})
+
+    @contextmanager
+    def on_trial(self, loss_scale: float) -> Iterator[None]:
+        """Passes that leave the residuals as they are, until `accept`."""
+        self.loss_scale, self._on_trial = loss_scale, True
+        try:
+            yield
+        finally:
+            self._on_trial = False
+
+    def accept(self) -> None:
+        if self._residuals:
+            self._residuals.keep()
+
+    def _hook(self, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
+        buffer = bucket.buffer()
+        future: torch.futures.Future[Tensor] = torch.futures.Future(
+            devices=[buffer.device] if buffer.is_cuda else None
+        )
+        self._promised.append((future, buffer))
+        # A repair watches every operation, and must not take the wire's values for gradients.
+        with torch._C._DisableTorchDispatch(), torch.no_grad():
+            self._send(bucket)
+            if bucket.is_last() or self._at_once:
+                self._finish()
+        return future
+
+    def _send(self, bucket: dist.GradBucket) -> None:
+        buffer, dtype = bucket.buffer(), self._dtype
+        if self._clip is not None and not buffer.is_sparse:
+            limit = min(self._clip * self.loss_scale, torch.finfo(buffer.dtype).max)
+            buffer.copy_(buffer.where(buffer.isinf(), buffer.clamp(-limit, limit)))
+        parameters = bucket.parameters()
+        if dtype is None or buffer.is_sparse or parameters[0].is_complex():
+            self._arriving.append(_started(self._whole(buffer)))
+            return
+        sizes = tuple(parameter.numel() for parameter in parameters)
+        gradients = buffer.split(sizes)
+        feedback = self._residuals.of(parameters) if self._residuals else None
+        earlier = len(self._scattering)
+        for parcel in parcels_of(sizes, self.link.size):
+            journey = _started(self._narrow(parcel, gradients, feedback, dtype))
+            if self.link.size <= 2:
+                self._arriving.append(journey)
+                continue
+            self._scattering.append(journey)
+            # Those of earlier buckets have had a stretch of the backward pass to arrive in.
+            while earlier > 0 or len(self._scattering) > _AHEAD:
+                self._arriving.append(_started(self._scattering.popleft()))
+                earlier -= 1
+
+    def _finish(self) -> None:
+        while self._scattering:
+            self._arriving.append(_started(self._scattering.popleft()))
+        journeys, promised = self._arriving, self._promised
+        self._arriving, self._promised = [], []
+        for journey in journeys:
+            next(journey, None)
+        if self._residuals and not self._on_trial:
+            # The means are the same everywhere, so all ranks drop a bad step's residuals together.
+            finite = [each.isfinite().all() for _, each in promised if not each.is_sparse]
+            self._residuals.keep(torch.stack(finite).all() if finite else None)
+        for future, buffer in promised:
+            future.set_result(buffer)
+
+    def _whole(self, buffer: Tensor) -> Journey:
+        values = buffer.to(torch.promote_types(buffer.dtype, torch.float32)).div_(self.link.size)
+        work = self.link.all_reduce(values)
+        yield
+        self.link.wait(work, buffer.device)
+        if values is not buffer:
+            buffer.copy_(values)
+
+    def _narrow(
+        self,
+        parcel: Parcel,
+        gradients: tuple[Tensor, ...],
+        feedback: tuple[list[Tensor], list[Tensor]] | None,
+        dtype: torch.dtype,
+    ) -> Journey:
+        link, scale, device = self.link, self.loss_scale, gradients[0].device
+        shares = link.size if link.size > 2 else 1
+        values = parcel.gathered(gradients).view(shares, -1, wire.BLOCK)
+        if feedback:
+            values.add_(parcel.gathered(feedback[0]).view_as(values), alpha=scale)
+        messages = wire.encode(values, dtype)
+        error = values.sub_(wire.decode(messages, dtype)) if feedback else None
+        del values
+
+        if shares == 1:
+            received, work = link.all_gather(messages)
+        else:
+            received, work = link.all_to_all(messages)
+            yield
+            link.wait(work, device)
+            mean = wire.mean(received, dtype)
+            messages = wire.encode(mean, dtype)
+            if error is not None:  # The next mean divides it by the ranks again.
+                error[link.rank].add_((mean - wire.decode(messages, dtype))[0], alpha=shares)
+            del mean
+            received, work = link.all_gather(messages)
+        if feedback and error is not None:
+            parcel.scatter(error.div_(scale), feedback[1])
+        del error
+        yield
+        link.wait(work, device)
+        parcel.scatter((wire.mean if shares == 1 else wire.decode)(received, dtype), gradients)
+
+
+def _started(journey: Journey) -> Journey:
+    next(journey)
+    return journey

@@ -1,0 +1,114 @@
+"""The ranks of a job, as the training loop sees them. One process is a team too."""
+
+import time
+import warnings
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from itertools import chain
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from halfstep.distributed.link import Link
+from halfstep.errors import HalfstepError, HalfstepWarning
+
+T = TypeVar("T")
+
+
+class Team:
+    """Every rank must make the same calls in the same order."""
+
+    def __init__(self, rank: int = 0, hosts: Sequence[str] = ("",), restarted: bool = False):
+        self.rank, self.size, self.hosts = rank, len(hosts), tuple(hosts)
+        self.leads = rank == 0
+        """The leader alone prints and writes."""
+        self.neighbours = self.hosts.count(hosts[rank])
+        """The ranks on this machine, this one included."""
+        self.local_rank = self.hosts[:rank].count(hosts[rank])
+        self.restarted = restarted
+        """Whether the launcher has started the job again after a failure."""
+        self.seconds_waited = 0.0
+        self.link: Link | None = None
+        """The one that the gradients take."""
+        self.failing_together = False
+        """Set for an error that every rank is known to meet, and that the leader will report."""
+        self.remarks: list[str] = []
+        """This rank's warnings, which the leader prints."""
+        self._meetings, self._ticks = 0, 0
+
+    @property
+    def progress(self) -> tuple[int, int, int]:
+        """Exchanges of gradients and other meetings that it has come to, and work done alone."""
+        return self.link.started if self.link else 0, self._meetings, self._ticks
+
+    def tick(self) -> None:
+        """Shows that a rank that others may be waiting for is still at work."""
+        self._ticks += 1
+
+    def sum(self, *numbers: float) -> list[float]:
+        if self.size == 1:
+            return list(numbers)
+        values = torch.tensor([*numbers, len(self.remarks)], dtype=torch.float64, device="cpu")
+        with self._meeting():
+            dist.all_reduce(values)
+        *sums, remarks = values.tolist()
+        if remarks:
+            self.pass_on_remarks()
+        return sums
+
+    def gather(self, value: T) -> list[T]:
+        if self.size == 1:
+            return [value]
+        values: list[Any] = [None] * self.size
+        with self._meeting():
+            dist.all_gather_object(values, value)
+        return values
+
+    def leaders(self, value: T) -> T:
+        """The leader's value, on every rank."""
+        if self.size == 1:
+            return value
+        values = [value if self.leads else None]
+        with self._meeting():
+            dist.broadcast_object_list(values, 0)
+        return value if self.leads else values[0]  # type: ignore[return-value]
+
+    def part(self, count: int) -> slice:
+        """This rank's run of `count` things. The runs differ in length by one at most."""
+        size, extra = divmod(count, self.size)
+        start = self.rank * size + min(self.rank, extra)
+        return slice(start, start + size + (self.rank < extra))
+
+    def joined(self, part: Iterable[T]) -> Iterator[T]:
+        """What every rank made of its `part`, in order. If one meets a mistake, all raise it."""
+        if self.size == 1:
+            yield from part
+            return
+        made, problem = [], None
+        try:
+            for each in part:
+                made.append(each)
+                self.tick()
+        except HalfstepError as error:
+            problem = str(error)
+        parts, problems = zip(*self.gather((made, problem)), strict=True)
+        if any(problems):
+            raise HalfstepError(next(filter(None, problems)))
+        yield from chain.from_iterable(parts)
+
+    def pass_on_remarks(self) -> None:
+        remarks, self.remarks = self.remarks, []
+        for message in chain.from_iterable(self.gather(remarks)):
+            if self.leads:
+                warnings.warn(message, HalfstepWarning, stacklevel=2)
+
+    @contextmanager
+    def _meeting(self) -> Iterator[None]:
+        self._meetings += 1
+        began = time.perf_counter()
+        yield
+        self.seconds_waited += time.perf_counter() - began
+
+
+ALONE = Team()
