@@ -16,6 +16,7 @@ from halfstep.data.loader import Batch
 from halfstep.data.samples import DataSet
 from halfstep.errors import HalfstepError, warn
 from halfstep.precision.audit import LayerAudit, Observed
+from halfstep.report.live import LiveReport
 from halfstep.training.learner import Learner
 from halfstep.training.loop import Step
 from halfstep.training.run_folder import RunFolder
@@ -72,7 +73,9 @@ class Journal:
         self._essential, self._opened = essential, time.monotonic()
         self._log = RunLog(folder.log, learner.iteration, {"time": _now(), **facts})
         self._look = _Chore("the report lacks the layers' ranges or its samples", self._record_look)
-        self._page = _Chore("the report is not up to date", self._refresh_page)
+        self._page = _Chore(
+            "the report is not up to date", LiveReport(folder.log, folder.report).refresh
+        )
         self._plan: object = None
         self._batch: Batch | None = None
         """The latest that was learned from, unless it has been looked at."""
@@ -81,6 +84,9 @@ class Journal:
         self._unlogged_seconds = 0.0
 
     def __enter__(self) -> Self:
+        self._unlogged_seconds += self._page.run()
+        # The first page has paid for the imports and the templates, and the next need not wait.
+        self._page.due = time.monotonic() + _PAGE_SECONDS
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
@@ -124,6 +130,7 @@ class Journal:
             size=lesson.size,
             seconds=round(step.seconds, 6),
             waited=round(step.waited, 6),
+            **({"sent": step.sent, "network": round(step.network, 6)} if step.sent else {}),
             **more,
         )
         if lesson.result.applied:
@@ -182,7 +189,7 @@ class Journal:
     def _record_look(self) -> None:
         learner, batch, self._batch = self._learner, self._batch, None
         if batch is not None:
-            share = len(batch.images) // learner.recipe.subdivisions
+            share = learner.share.smallest_pass
             images = min(max(math.ceil(share / _AUDITED_PART), 2), share)
             audit = learner.audit(batch, images)
             layers = [_layer_record(layer) for layer in audit.layers]
@@ -191,9 +198,6 @@ class Journal:
             self._samples = Samples(learner, self._held_out)
             self.write("pictures", split=self._held_out.split, images=self._samples.pictures())
         self.write("predictions", images=self._samples.predictions())
-
-    def _refresh_page(self) -> None:
-        pass
 
     @contextmanager
     def _minding_the_disk(self) -> Iterator[None]:

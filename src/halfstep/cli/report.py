@@ -1,0 +1,84 @@
+"""`halfstep report`"""
+
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from halfstep.cli import options
+from halfstep.cli.console import show, show_json
+from halfstep.errors import HalfstepError
+
+if TYPE_CHECKING:
+    from halfstep.report.history import History
+    from halfstep.report.verdict import Answer, Comparison
+
+_STYLES = {"better": "bold green", "same": "bold", "worse": "bold red", "unknown": "bold yellow"}
+
+
+@click.command("report")
+@click.argument("paths", metavar="RUN...", nargs=-1, required=True, type=click.Path(path_type=Path))
+@click.option(
+    "--out",
+    "-o",
+    type=click.Path(path_type=Path),
+    metavar="FILE",
+    help="The page.  [default: report.html beside one run's log; comparison.html for several]",
+)
+@options.as_json
+def command(paths: tuple[Path, ...], out: Path | None, as_json: bool) -> None:
+    """Make one HTML page of a run, or of several side by side.
+
+    RUN is a run folder, its log.jsonl, or a folder of run folders. Each run is compared with the
+    first one in fp32, or else with the first.
+    """
+    from halfstep.report.page import write_page
+    from halfstep.report.runs import find_logs, read_runs
+    from halfstep.report.verdict import compare, sixteen_bits
+
+    if out and out.suffix.lower() not in (".html", ".htm"):
+        raise HalfstepError(f"{out}: the page is HTML. Give --out a name that ends in .html.")
+    logs = find_logs(paths)
+    runs = read_runs(logs)
+    out = out or (logs[0].with_name("report.html") if len(logs) == 1 else Path("comparison.html"))
+    write_page(out, runs)
+
+    comparisons = compare(runs)
+    if as_json:
+        rows = [{"log": log, **_run_json(run)} for log, run in zip(logs, runs, strict=True)]
+        show_json({"report": out, "runs": rows, "comparisons": list(map(_as_json, comparisons))})
+        return
+    if not comparisons:
+        show("Was 16-bit arithmetic on?")
+        _show(sixteen_bits(runs[0]))
+    for each in comparisons:
+        show(f"{each.run.name} against {each.baseline.name}:")
+        _show(each.speed)
+        _show(each.accuracy)
+    show(f"wrote {out}")
+
+
+def _show(answer: "Answer") -> None:
+    show(f"  {answer.headline}", style=_STYLES[answer.finding])
+    show(f"    {answer.detail}")
+
+
+def _run_json(run: "History") -> dict[str, Any]:
+    return {
+        "name": run.name,
+        "state": run.state,
+        "precision": run.precision or None,
+        "iterations": run.iteration,
+        "images_per_second": run.steps.whole().images_per_second,
+        "score": run.scores[-1].value if run.scores else None,
+    }
+
+
+def _as_json(comparison: "Comparison") -> dict[str, Any]:
+    return {
+        "run": comparison.run.name,
+        "baseline": comparison.baseline.name,
+        "speed": asdict(comparison.speed),
+        "accuracy": asdict(comparison.accuracy),
+    }

@@ -1,0 +1,114 @@
+"""What a run was made with, and which of that its speed and its score depend on."""
+
+import json
+import zlib
+from dataclasses import dataclass, field
+from pathlib import PureWindowsPath
+from typing import Any
+
+from halfstep.report.log import Record
+
+
+@dataclass(frozen=True)
+class Condition:
+    text: str
+    identity: Any
+    """Equal in two runs if they are alike in this."""
+    speed: bool = False
+    score: bool = False
+
+
+@dataclass(frozen=True)
+class Conditions:
+    """From the record with which a run was last started."""
+
+    model: str = ""
+    data: str = ""
+    asked: str = ""
+    iterations: int = 0
+    names: tuple[str, ...] = ()
+    multiply_adds: dict[str, int] = field(default_factory=dict)
+    rows: dict[str, Condition] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, opening: Record) -> "Conditions":
+        request, layers = opening["request"], opening["layers"]
+        return cls(
+            model=_file(request["model"]),
+            data=_file(request["data"]) or "its own data",
+            asked=_file(request.get("precision")),
+            iterations=int(opening["iterations"]),
+            names=tuple(map(str, opening["names"])),
+            multiply_adds={str(each["name"]): int(each["multiply_adds"]) for each in layers},
+            rows=_rows(opening),
+        )
+
+    def class_name(self, label: int) -> str:
+        return self.names[label] if 0 <= label < len(self.names) else str(label)
+
+    def differences(self, other: "Conditions") -> dict[str, Condition]:
+        return {
+            name: row
+            for name, row in self.rows.items()
+            if name not in other.rows or row.identity != other.rows[name].identity
+        }
+
+
+def _rows(opening: Record) -> dict[str, Condition]:
+    request, recipe, images = opening["request"], opening["recipe"], opening["images"]
+    checksums, weights = opening["checksums"], _file(request["weights"])
+    parameters = sum(int(layer["parameters"]) for layer in opening["layers"])
+    size = " × ".join(map(str, opening["input"]))
+    passes = f" in {recipe['subdivisions']} passes" if recipe["subdivisions"] > 1 else ""
+    schedule, solver = recipe["schedule"], recipe["solver"]
+    rule = solver["method"] if solver else recipe["update"]["rule"]
+    # These have rows of their own, or say where the data is and not what is done with it.
+    apart = ("batch", "subdivisions", "iterations", "augmentation", "training_feed", "test_feed")
+    training = {key: value for key, value in recipe.items() if key not in apart}
+
+    def plain(text: object, *, speed: bool = False, score: bool = False) -> Condition:
+        return Condition(str(text), str(text), speed, score)
+
+    return {
+        "network": Condition(
+            f"{_file(request['model'])}: {parameters:,} parameters, input {size}",
+            checksums["network"],
+            speed=True,
+            score=True,
+        ),
+        "starting weights": plain(weights or "random", score=True),
+        "training data": Condition(
+            f"{images['training']:,} images of {len(opening['names'])} classes",
+            checksums["training"],
+            speed=True,
+            score=True,
+        ),
+        "held-out data": Condition(
+            f"{images['held_out']:,} images", checksums["held_out"], score=True
+        ),
+        "length": plain(f"{opening['iterations']:,} iterations", score=True),
+        "batch": plain(f"{recipe['batch']} images{passes}", speed=True, score=True),
+        "recipe": Condition(
+            f"{rule}, rate {schedule['rate']:g}, {schedule['policy']}", training, score=True
+        ),
+        "augmentation": plain(
+            f"settings {_digest(recipe['augmentation'])}", speed=True, score=True
+        ),
+        "seed": plain(request["seed"]),
+        "hardware": plain(opening["hardware"], speed=True),
+        "threads": plain(opening["threads"], speed=True),
+        "processes": plain(opening.get("ranks") or 1, speed=True),
+        "gradients sent as": plain(opening.get("compress") or "they are", speed=True),
+        "software": plain(
+            f"Halfstep {opening['halfstep']}, PyTorch {opening['torch']}", speed=True
+        ),
+    }
+
+
+def _file(path: str | None) -> str:
+    """The last part of a path from any system."""
+    return PureWindowsPath(path).name or path if path else ""
+
+
+def _digest(settings: Any) -> str:
+    return f"{zlib.crc32(json.dumps(settings, sort_keys=True).encode()):08x}"

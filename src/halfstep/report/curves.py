@@ -1,0 +1,102 @@
+"""The charts of runs against their iterations."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+
+from halfstep.report.axes import Axis, linear, logarithmic
+from halfstep.report.history import History
+from halfstep.report.stretches import Stretch
+from halfstep.report.wording import duration, number, size
+
+_Point = tuple[float, float]
+_WIDE = 20
+"""A loss that spans this factor is drawn on a logarithmic axis."""
+_SMALLEST, _LARGEST = 1e-100, 1e100
+"""An axis's arithmetic stays finite between these."""
+
+
+@dataclass(frozen=True)
+class Curve:
+    run: int
+    points: list[_Point]
+    band: list[_Point] = field(default_factory=list)
+    """The outline of the single steps that the points average."""
+
+
+@dataclass(frozen=True)
+class Chart:
+    title: str
+    note: str
+    x: Axis
+    y: Axis
+    curves: list[Curve]
+    label: Callable[[float], str] = number
+    dots: bool = False
+
+    def path(self, points: list[_Point]) -> str:
+        """In a square of 100, with y downwards."""
+        return " ".join(f"{self.x(x):g},{100 - self.y(y):.2f}" for x, y in points)
+
+
+def charts_of(runs: Sequence[History]) -> Iterator[Chart]:
+    """Those that have something to show."""
+    x = linear([max(run.iteration for run in runs)], snug=True)
+
+    def curves(value: Callable[[Stretch], float | None]) -> list[Curve]:
+        found = (Curve(at, _points(run, value)) for at, run in enumerate(runs))
+        return [curve for curve in found if curve.points]
+
+    if losses := curves(lambda part: part.loss):
+        yield _loss_chart(x, losses, runs)
+    yield from _score_charts(x, runs)
+    if speeds := curves(lambda part: part.images_per_second):
+        yield Chart("Throughput", "images a second", x, linear(_values(speeds)), speeds)
+    if scales := curves(lambda part: max(part.lowest_scale, _SMALLEST)):
+        note = "not needed: it stays at 1" if set(_values(scales)) == {1} else "on the gradients"
+        yield Chart("Loss scale", note, x, logarithmic(_values(scales), base=2), scales)
+    if rates := curves(lambda part: part.rate):
+        yield Chart("Learning rate", "", x, linear(_values(rates)), rates)
+    if any(_values(sent := curves(lambda part: part.sent / part.steps))):
+        yield Chart(
+            "Bytes sent", "by a process in a step", x, linear(_values(sent), size), sent, size
+        )
+    if any(_values(waits := curves(lambda part: part.network / part.steps))):
+        yield Chart(
+            "Network wait", "in a step", x, linear(_values(waits), duration), waits, duration
+        )
+
+
+def _loss_chart(x: Axis, means: list[Curve], runs: Sequence[History]) -> Chart:
+    values, curves = _values(means), []
+    for mean in means:
+        upper = _points(runs[mean.run], lambda part: part.highest_loss)
+        lower = _points(runs[mean.run], lambda part: part.lowest_loss)
+        curves.append(Curve(mean.run, mean.points, [] if upper == lower else upper + lower[::-1]))
+    if min(values) > 0 and max(values) > _WIDE * min(values):
+        return Chart("Training loss", "per image, logarithmic", x, logarithmic(values), curves)
+    return Chart("Training loss", "per image", x, linear(values), curves)
+
+
+def _score_charts(x: Axis, runs: Sequence[History]) -> Iterator[Chart]:
+    for measure in dict.fromkeys(score.measure for run in runs for score in run.scores):
+        found = (
+            Curve(at, [(s.iteration, s.value) for s in run.scores if s.measure == measure])
+            for at, run in enumerate(runs)
+        )
+        curves = [curve for curve in found if curve.points]
+        y = linear([1.0], "{:.0%}".format)
+        yield Chart(measure, "on held-out images", x, y, curves, "{:.2%}".format, dots=True)
+
+
+def _points(run: History, value: Callable[[Stretch], float | None]) -> list[_Point]:
+    pairs = ((part.last, value(part)) for part in run.steps.parts)
+    return [
+        (x, min(max(y, -_LARGEST), _LARGEST) if abs(y) >= _SMALLEST else 0.0)
+        for x, y in pairs
+        if y is not None and math.isfinite(y)
+    ]
+
+
+def _values(curves: list[Curve]) -> list[float]:
+    return [y for curve in curves for _, y in curve.points]

@@ -1,0 +1,198 @@
+"""A run as its log tells it, gathered one record at a time."""
+
+from collections import Counter, deque
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from halfstep.errors import counted, warn
+from halfstep.report.conditions import Conditions
+from halfstep.report.gallery import Gallery
+from halfstep.report.layers import Layers
+from halfstep.report.log import LogReader, Record
+from halfstep.report.stretches import Stretch, Stretches
+
+_MALFORMED = (ArithmeticError, AttributeError, LookupError, TypeError, ValueError)
+_INCIDENTS_KEPT = 1000
+"""Of each of the kinds that can recur without end."""
+
+
+@dataclass(frozen=True)
+class Score:
+    iteration: int
+    measure: str
+    value: float
+    split: str
+    images: int
+
+
+@dataclass(frozen=True)
+class Incident:
+    iteration: int
+    cause: str
+    action: str
+    layer: str
+    message: str
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    name: str
+    iteration: int
+    size: int
+    stored: str
+
+
+class History:
+    def __init__(self, log: Path, name: str) -> None:
+        self.name = name
+        self.state: Literal["training", "stopped", "finished"] = "training"
+        self.stop_reason = ""
+        self.iteration = 0
+        self.time = 0.0
+        """Of the latest record, in Unix seconds. A step's is estimated."""
+        self.conditions = Conditions()
+        self.changes: set[str] = set()
+        """The conditions that a resumption changed, and the precision."""
+        self.steps, self.layers, self.gallery = Stretches(), Layers(), Gallery()
+        self.scores: list[Score] = []
+        self.snapshots: dict[str, Snapshot] = {}
+        self.bytes_per_parameter: float | None = None
+        self.counts: Counter[str] = Counter()
+        """Of the records of each event."""
+        self.incidents_left_out = 0
+        self._incidents: dict[str, deque[Incident]] = {}
+        self._seconds = dict.fromkeys(("elapsed", "evaluation", "snapshot", "reporting"), 0.0)
+        self._reader = LogReader(log)
+
+    def catch_up(self, then: Callable[[Record], None] | None = None) -> None:
+        """Reads what has been added to the log, and hands each sound record on to `then`."""
+        malformed = 0
+        for record in self._reader:
+            try:
+                self._follow(record)
+            except _MALFORMED:
+                malformed += 1
+                continue
+            if then:
+                then(record)
+        if malformed:
+            warn(f"{self._reader.path}: left out {counted(malformed, 'malformed record')}.")
+
+    def _follow(self, record: Record) -> None:
+        event = record["event"]
+        self._follow_the_clock(record)
+        match event:
+            case "step":
+                self.steps.add(Stretch.of(record))
+            case "start" | "resume":
+                self._begin(record)
+            case "plan":
+                self._follow_plan(record)
+            case "audit":
+                self.layers.follow_audit(record)
+            case "pictures":
+                self.gallery.follow_pictures(record)
+            case "predictions":
+                self.gallery.follow_predictions(record)
+            case "evaluation" if record["score"] is not None:
+                self._follow_evaluation(record)
+            case "snapshot":
+                self._follow_snapshot(record)
+            case "repair" | "skip" | "unreadable":
+                self._follow_incident(record)
+            case "stop":
+                self.state, self.stop_reason = "stopped", str(record["reason"])
+                self._forget_checkpoints(record)
+            case "end":
+                self.state = "finished"
+        self.iteration = record["iteration"]
+        self.counts[event] += 1
+
+    @property
+    def precision(self) -> str:
+        return self.layers.policy or self.conditions.asked
+
+    @property
+    def shares(self) -> dict[str, float]:
+        return self.layers.shares(self.conditions.multiply_adds)
+
+    @property
+    def incidents(self) -> list[Incident]:
+        kept = (incident for kind in self._incidents.values() for incident in kind)
+        return sorted(kept, key=lambda incident: incident.iteration)
+
+    def spending(self) -> dict[str, float]:
+        """Seconds by what they went on, while the run was under way."""
+        whole, seconds = self.steps.whole(), self._seconds
+        parts = {
+            "computing": whole.seconds - whole.waited - whole.network,
+            "waiting for data": whole.waited,
+            "waiting for the network": whole.network,
+            "scoring": seconds["evaluation"],
+            "saving": seconds["snapshot"],
+            "this report": seconds["reporting"],
+        }
+        parts["other"] = seconds["elapsed"] - sum(parts.values())
+        return {name: max(value, 0.0) for name, value in parts.items()}
+
+    def _follow_the_clock(self, record: Record) -> None:
+        event, seconds = record["event"], self._seconds
+        now = self.time + record["seconds"] if event == "step" else float(record["time"])
+        if event not in ("start", "resume"):
+            seconds["elapsed"] += now - self.time
+        self.time = now
+        seconds["reporting"] += record.get("reporting", 0)
+        if event in ("evaluation", "snapshot"):
+            seconds[event] += record["seconds"]
+
+    def _begin(self, record: Record) -> None:
+        before, self.conditions, self.state = self.conditions, Conditions.of(record), "training"
+        if self.steps.parts and before.rows:
+            # The `darknet` command resumes by naming a backup as its weights.
+            self.conditions.rows["starting weights"] = before.rows["starting weights"]
+            self.changes |= self.conditions.differences(before).keys()
+
+    def _follow_plan(self, record: Record) -> None:
+        before = self.layers.policy
+        self.layers.follow_plan(record)
+        self.bytes_per_parameter = float(record["bytes_per_parameter"])
+        if before not in ("", self.layers.policy):
+            self.changes.add("precision")
+
+    def _follow_evaluation(self, record: Record) -> None:
+        measure, split = str(record["measure"]), str(record["split"])
+        value, images = float(record["score"]), int(record["metrics"]["images"])
+        if self.scores and self.scores[-1].iteration == record["iteration"]:
+            self.scores.pop()
+        self.scores.append(Score(record["iteration"], measure, value, split, images))
+
+    def _follow_snapshot(self, record: Record) -> None:
+        for name, size in record["files"].items():
+            self.snapshots.pop(name, None)
+            snapshot = Snapshot(name, record["iteration"], int(size), str(record["stored"]))
+            self.snapshots[name] = snapshot
+        self._forget_checkpoints(record)
+
+    def _forget_checkpoints(self, record: Record) -> None:
+        for name in set(self.snapshots) - set(record["checkpoints"]):
+            if name.startswith("checkpoints/"):
+                del self.snapshots[name]
+
+    def _follow_incident(self, record: Record) -> None:
+        match record["event"]:
+            case "repair":
+                cause, action, layer = record["diagnosis"], record["action"], record["layer"]
+                messages = [record["message"]]
+            case "skip":
+                cause, action, layer = "bad data", "skipped", None
+                messages = [f"The batch was made from {', '.join(record['files'])}."]
+            case _:
+                cause, action, layer = "unreadable image", "passed over", None
+                messages = record["problems"]
+        kind = self._incidents.setdefault(str(action), deque(maxlen=_INCIDENTS_KEPT))
+        for message in messages:
+            self.incidents_left_out += len(kind) == kind.maxlen
+            texts = map(str, (cause, action, layer or "", message))
+            kind.append(Incident(record["iteration"], *texts))

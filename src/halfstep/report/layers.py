@@ -1,0 +1,112 @@
+"""The layers of a run: the precision that each really ran in, and the range of its values."""
+
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from halfstep.report.log import Record
+
+ARITHMETICS = ("int16", "fp16", "bf16", "emulated", "tf32", "fp32")
+SIXTEEN_BITS = ARITHMETICS[:3]
+FP16_LARGEST, FP16_SMALLEST_NORMAL, FP16_SMALLEST = 65504.0, 2.0**-14, 2.0**-24
+
+
+@dataclass(frozen=True)
+class Range:
+    low: float
+    median: float
+    peak: float
+    underflow: float
+
+
+@dataclass
+class Direction:
+    """The forward or the backward pass through a layer."""
+
+    stored: str = ""
+    kernels: tuple[str, ...] = ()
+    range: Range | None = None
+    highest: float = 0.0
+    """The peak of all audits."""
+
+    @property
+    def arithmetic(self) -> str:
+        """One of `ARITHMETICS`: the product's, else the stored type. Empty if nothing ran."""
+        text = " ".join(self.kernels) or self.stored
+        if "emulated" in text:
+            return "emulated"
+        return next((each for each in ARITHMETICS if each in text), "fp32" if text else "")
+
+    def __str__(self) -> str:
+        kernels = f" ({', '.join(self.kernels)})" if self.kernels else ""
+        return (self.stored or "–") + kernels
+
+    def observe(self, side: Mapping[str, Record]) -> None:
+        self.stored, self.kernels = str(side["type"] or ""), tuple(map(str, side["kernels"]))
+        self.range = None
+        if extent := side["range"]:
+            self.range = Range(*(float(extent[k]) for k in ("low", "median", "peak", "underflow")))
+            self.highest = max(self.highest, self.range.peak)
+
+
+@dataclass
+class Layer:
+    name: str
+    kind: str = ""
+    reason: str = ""
+    multiplies: bool = False
+    differs: bool = False
+    flushed: float | None = None
+    forward: Direction = field(default_factory=Direction)
+    backward: Direction = field(default_factory=Direction)
+
+
+class Layers:
+    """As last observed. After a change of plan, as planned until they are observed again."""
+
+    def __init__(self) -> None:
+        self.by_name: dict[str, Layer] = {}
+        self.policy = ""
+        self.observed = False
+        self.audited_at: int | None = None
+        self.audited_scale = 1.0
+
+    def follow_plan(self, record: Record) -> None:
+        policy, self.observed = record["plan"]["policy"], False
+        self.policy = str(policy["base"]) + (" with rules" if policy["layer"] else "")
+        for planned in record["plan"]["layers"]:
+            name, kernel = str(planned["name"]), str(planned["kernel"])
+            layer = self.by_name.setdefault(name, Layer(name))
+            layer.kind, layer.reason = str(planned["kind"]), str(planned["reason"])
+            layer.multiplies, layer.differs = bool(kernel), False
+            layer.forward.stored = _type(planned["resolved"]["forward_type"])
+            layer.forward.kernels = (kernel,) if kernel else ()
+            layer.backward.stored = _type(planned["resolved"]["backward_type"])
+            layer.backward.kernels = ()
+
+    def follow_audit(self, record: Record) -> None:
+        self.observed, self.audited_at = True, record["iteration"]
+        self.audited_scale = float(record["loss_scale"])
+        for seen in record["layers"]:
+            layer = self.by_name[seen["name"]]
+            layer.forward.observe(seen["forward"])
+            layer.backward.observe(seen["backward"])
+            layer.differs = bool(seen["differs"])
+            layer.flushed = None if seen["flushed"] is None else float(seen["flushed"])
+
+    def arithmetics(self) -> set[str]:
+        layers = self.by_name.values()
+        return {side.arithmetic for layer in layers for side in (layer.forward, layer.backward)}
+
+    def shares(self, multiply_adds: Mapping[str, int]) -> dict[str, float]:
+        """Of the forward pass's multiply-adds, by arithmetic."""
+        work: Counter[str] = Counter()
+        for layer in self.by_name.values():
+            work[layer.forward.arithmetic] += multiply_adds.get(layer.name, 0)
+        total = sum(work[each] for each in ARITHMETICS)
+        return {each: work[each] / total for each in ARITHMETICS if work[each] > 0}
+
+
+def _type(planned: object) -> str:
+    """A layer that follows its input has no type before it is observed."""
+    return str(planned) if planned in ARITHMETICS else ""

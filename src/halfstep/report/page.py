@@ -1,0 +1,53 @@
+"""Runs as one HTML page, which has no script and loads nothing."""
+
+from collections.abc import Sequence
+from functools import cache
+from pathlib import Path
+
+import jinja2
+
+from halfstep.files import write_atomically
+from halfstep.report import layers, ranges, verdict, wording
+from halfstep.report.curves import charts_of
+from halfstep.report.history import History
+
+
+def write_page(path: Path, runs: Sequence[History], *, reloads: bool = False) -> None:
+    """With `reloads`, a browser fetches the page anew now and then."""
+    page = _template().render(
+        runs=runs,
+        reloads=reloads,
+        comparisons=verdict.compare(runs),
+        baseline=verdict.baseline_of(runs),
+        charts=list(charts_of(runs)),
+    )
+    # A file's name need not be Unicode.
+    write_atomically(path, page.encode(errors="replace"))
+
+
+@cache
+def _template() -> jinja2.Template:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("halfstep.report"),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        auto_reload=False,
+    )
+    environment.filters |= {
+        "number": wording.number,
+        "share": wording.share,
+        "size": wording.size,
+        "duration": wording.duration,
+        "moment": wording.moment,
+        "count": "{:,}".format,
+        "percent": "{:.2%}".format,
+    }
+    environment.globals |= {
+        "sixteen_bits": verdict.sixteen_bits,
+        "range_charts": ranges.range_charts,
+        "RANGE_AXIS": ranges.AXIS,
+        "layers": layers,
+    }
+    return environment.get_template("page.html")

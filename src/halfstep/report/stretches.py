@@ -1,0 +1,95 @@
+"""The steps of a run of any length as a few hundred sums, so that a page costs the same."""
+
+import math
+from dataclasses import dataclass
+
+from halfstep.report.log import Record
+
+_MOST = 240
+
+
+@dataclass(slots=True)
+class Stretch:
+    """Neighbouring steps."""
+
+    last: int = 0
+    steps: int = 0
+    images: float = 0.0
+    seconds: float = 0.0
+    waited: float = 0.0
+    network: float = 0.0
+    sent: float = 0.0
+    rate_sum: float = 0.0
+    losses: int = 0
+    loss_sum: float = 0.0
+    lowest_loss: float = math.inf
+    highest_loss: float = -math.inf
+    lowest_scale: float = math.inf
+
+    @classmethod
+    def of(cls, step: Record) -> "Stretch":
+        loss = step["loss"]
+        counted = (0, 0.0, math.inf, -math.inf) if loss is None else (1, *[float(loss)] * 3)
+        return cls(
+            step["iteration"],
+            1,
+            float(step["images"]),
+            float(step["seconds"]),
+            float(step["waited"]),
+            float(step.get("network") or 0),
+            float(step.get("sent") or 0),
+            float(step["rate"]),
+            *counted,
+            float(step["scale"]),
+        )
+
+    def absorb(self, later: "Stretch") -> None:
+        self.last = later.last
+        self.steps += later.steps
+        self.images += later.images
+        self.seconds += later.seconds
+        self.waited += later.waited
+        self.network += later.network
+        self.sent += later.sent
+        self.rate_sum += later.rate_sum
+        self.losses += later.losses
+        self.loss_sum += later.loss_sum
+        self.lowest_loss = min(self.lowest_loss, later.lowest_loss)
+        self.highest_loss = max(self.highest_loss, later.highest_loss)
+        self.lowest_scale = min(self.lowest_scale, later.lowest_scale)
+
+    @property
+    def loss(self) -> float | None:
+        return self.loss_sum / self.losses if self.losses else None
+
+    @property
+    def rate(self) -> float:
+        return self.rate_sum / self.steps
+
+    @property
+    def images_per_second(self) -> float | None:
+        return self.images / self.seconds if self.images > 0 and self.seconds > 0 else None
+
+
+class Stretches:
+    """Stretches of one length, which doubles whenever there would be too many."""
+
+    def __init__(self) -> None:
+        self.parts: list[Stretch] = []
+        self._length = 1
+
+    def add(self, step: Stretch) -> None:
+        if len(self.parts) == _MOST and self.parts[-1].steps == self._length:
+            for first, second in zip(self.parts[::2], self.parts[1::2], strict=True):
+                first.absorb(second)
+            self.parts, self._length = self.parts[::2], 2 * self._length
+        if self.parts and self.parts[-1].steps < self._length:
+            self.parts[-1].absorb(step)
+        else:
+            self.parts.append(step)
+
+    def whole(self) -> Stretch:
+        total = Stretch()
+        for part in self.parts:
+            total.absorb(part)
+        return total
