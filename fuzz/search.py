@@ -25,12 +25,12 @@ class Trial:
 
     @property
     def outcome(self) -> str:
-        """The error's type and the package's last line before it."""
+        """The error's type, and the package's last lines before it or before its cause."""
         if self.error is None:
             return "read"
-        frames = traceback.walk_tb(self.error.__traceback__)
-        lines = [(frame.f_globals["__name__"], line) for frame, line in frames]
-        own = [f"{module}:{line}" for module, line in lines if module.startswith("halfstep.")]
+        frames = traceback.walk_tb((self.error.__context__ or self.error).__traceback__)
+        lines = [f"{frame.f_globals.get('__name__')}:{line}" for frame, line in frames]
+        own = [line for line in lines if line.startswith("halfstep.")]
         return f"{type(self.error).__name__} at {' '.join(own[-2:])}"
 
 

@@ -3,6 +3,7 @@
 import codecs
 import errno
 import os
+import re
 import secrets
 import tempfile
 from collections.abc import Iterator
@@ -16,17 +17,28 @@ from halfstep.errors import HalfstepError
 StrPath = str | os.PathLike[str]
 
 _UTF_16 = codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE
+# Byte-order marks left by joining files, zero-width spaces, and DOS's end-of-file mark.
+_INVISIBLE = re.compile("[\ufeff\u200b\x1a]")
+_WEB_PAGE = re.compile(rb"\s*<(!doctype html|html[ >])", re.IGNORECASE)
 
 
 @contextmanager
 def reading(path: StrPath, limit: limits.Limit) -> Iterator[BufferedReader]:
-    """The open file, if its size is within the limit."""
+    """The open file, if it is within the limit and is not what a failed download leaves."""
     try:
         with open(path, "rb") as file:
             limit.check(os.fstat(file.fileno()).st_size, path)
+            _check_downloaded(file.peek(), path)
             yield file
     except OSError as error:
         raise HalfstepError(f"{path}: cannot read it ({error.strerror}). Check the path.") from None
+
+
+def _check_downloaded(start: bytes, path: StrPath) -> None:
+    if start.startswith(b"version https://git-lfs"):
+        raise HalfstepError(f"{path}: it is a Git LFS pointer. Fetch the file with `git lfs pull`.")
+    if _WEB_PAGE.match(start):
+        raise HalfstepError(f"{path}: it is a web page. Download the raw file in its place.")
 
 
 def read_bytes(path: StrPath, limit: limits.Limit = limits.DATA_FILE) -> bytes:
@@ -50,7 +62,7 @@ def read_text(path: StrPath, limit: limits.Limit = limits.TEXT_FILE) -> str:
             text = raw.decode("utf-8-sig")
         except UnicodeDecodeError:
             text = raw.decode("cp1252", errors="replace")
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+    return _INVISIBLE.sub("", text).replace("\r\n", "\n").replace("\r", "\n")
 
 
 class WriteError(HalfstepError):

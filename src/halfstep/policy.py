@@ -11,6 +11,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
+from halfstep import limits
 from halfstep.errors import HalfstepError, place, warn
 from halfstep.files import StrPath, read_text
 
@@ -241,12 +242,16 @@ def inference_policy(spec: StrPath | Policy) -> Policy:
 
 
 def read_policy(path: StrPath) -> Policy:
-    text = read_text(path)
+    text = read_text(path).replace("\N{NO-BREAK SPACE}", " ")
+    # The parser's time and memory grow with the square of a dotted key's depth.
+    keys = re.findall(r"^[^=#\n]*", text, re.MULTILINE)
+    limits.NESTING.check(max(key.count(".") for key in keys), path, "a key")
     try:
-        if not (table := tomllib.loads(text)):
-            raise _Refusal(None, 'the policy file is empty. Write at least base = "auto".')
-        return Policy.from_json(table)
-    except tomllib.TOMLDecodeError as error:
+        with limits.bounded_nesting(path):
+            if not (table := tomllib.loads(text)):
+                raise _Refusal(None, 'the policy file is empty. Write at least base = "auto".')
+            return Policy.from_json(table)
+    except (ValueError, OverflowError) as error:
         found = re.search(r" \(at (?:line (\d+), column \d+|end of document)\)", str(error))
         line = int(found[1]) if found and found[1] else text.rstrip().count("\n") + 1
         cause = str(error)[: found.start() if found else None]

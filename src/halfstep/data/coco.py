@@ -5,19 +5,20 @@ import os
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 from halfstep import limits
+from halfstep.data.image_list import missing_images
 from halfstep.data.images import entries_of, read_image
-from halfstep.data.locate import Locator, as_path, missing_images, surroundings
 from halfstep.data.names import as_name
 from halfstep.data.samples import VALIDATION, DetectionSet, Size, Splits
 from halfstep.data.survey import Label, Survey, box_from_corners
-from halfstep.data.text import number_in
 from halfstep.errors import HalfstepError, place, shortened, warn
 from halfstep.files import read_text
+from halfstep.formats.lines import number_in
+from halfstep.formats.paths import Locator, as_path, surroundings
 
 _SPLIT = re.compile(r"(?<![a-z])(?:trainval|train|validation|valid|val|test)(?![a-z])")
 _SPLITS = ("train", "trainval", "val", "valid", "validation", "test")
@@ -61,7 +62,7 @@ def _siblings(path: Path) -> tuple[str, dict[str, Path]]:
     return own, {name: file for name, file in files.items() if file.is_file()} | {own: path}
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class _Record:
     """A JSON object that can say where it is."""
 
@@ -196,12 +197,13 @@ def _without_headings(
     categories: dict[int | str, _Record], annotations: list[_Record]
 ) -> dict[int | str, _Record]:
     """Roboflow lists the project's name as a category. As a class it would score 0 in a mean."""
-    parents = [record.fields.get("supercategory") for record in categories.values()]
+    parents = {str(record.fields.get("supercategory")) for record in categories.values()}
+    used = cache(lambda: {one.identifier("category_id") for one in annotations})
     kept = dict(categories)
     for key, record in categories.items():
         name = record.get("name")
-        is_heading = record.fields.get("supercategory") == "none" != name and name in parents
-        if is_heading and all(one.identifier("category_id") != key for one in annotations):
+        is_heading = record.fields.get("supercategory") == "none" != name and str(name) in parents
+        if is_heading and key not in used():
             warn(f"{record.where}: left out {name!r}, which only heads the other categories.")
             del kept[key]
     return kept
@@ -219,7 +221,7 @@ def _find_images(path: Path, records: list[_Record]) -> list[Path]:
     folders = [root / folder for root in surroundings(path)[:2] for folder in inner]
     locator = Locator([*filter(os.path.isdir, folders), Path()])
     # Labelling tools often leave their own machine's folders in the name.
-    found = [locator.find(name, Path(name.name)) for name in written]
+    found = [locator.find(name, name.name) for name in written]
     if missing := [at for at, file in enumerate(found) if file is None]:
         name = written[missing[0]]
         raise missing_images(

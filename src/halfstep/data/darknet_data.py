@@ -9,13 +9,14 @@ from pathlib import Path
 import numpy as np
 
 from halfstep import limits
+from halfstep.data.image_list import read_image_list
 from halfstep.data.labels import read_labelled
-from halfstep.data.locate import Locator, as_path, read_image_list, surroundings
-from halfstep.data.names import numbered, read_names
+from halfstep.data.names import class_ids, numbered, read_names
 from halfstep.data.samples import Annotated, ClassificationSet, DetectionSet, Splits
-from halfstep.data.text import lines_of, unquoted, whole_number_in
 from halfstep.errors import HalfstepError, place, shortened, some_of, warn
 from halfstep.files import StrPath
+from halfstep.formats.lines import lines_of, unquoted, whole_number_in
+from halfstep.formats.paths import Locator, as_path, surroundings
 
 _LISTS = ("train", "valid", "val", "test")
 _KEYS = (
@@ -196,15 +197,15 @@ def _classes_in_paths(images: list[Path], labels: tuple[str, ...], where: str) -
     the file decides, and `c10` wins over the `c1` inside it. Images that are sorted into folders
     named like the labels go by those, so that `bee/plant.jpg` is no ant.
     """
-    class_ids = {label: index for index, label in reversed(list(enumerate(labels)))}
+    ids = class_ids(labels)
     folders = [image.absolute().parent.name for image in images]
-    if len(set(folders)) > 1 and set(folders) <= class_ids.keys():
-        return [class_ids[folder] for folder in folders]
+    if len(set(folders)) > 1 and set(folders) <= ids.keys():
+        return [ids[folder] for folder in folders]
     lengths = set(map(len, labels))
 
     def labels_in(text: str) -> list[str]:
         pieces = {text[at : at + length] for length in lengths for at in range(len(text))}
-        found = pieces & class_ids.keys()
+        found = pieces & ids.keys()
         return sorted(one for one in found if not any(one in other for other in found - {one}))
 
     def class_of(image: Path) -> int:
@@ -218,6 +219,6 @@ def _classes_in_paths(images: list[Path], labels: tuple[str, ...], where: str) -
                 f"{where}: the path {image} contains {problem}. Put exactly one of "
                 f"{some_of(labels)} in the image's name, or in its folder's."
             )
-        return class_ids[found[0]]
+        return ids[found[0]]
 
     return list(map(class_of, images))

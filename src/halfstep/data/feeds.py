@@ -6,12 +6,12 @@ from pathlib import Path
 
 from halfstep.data.labelled_list import read_labelled_list
 from halfstep.data.lmdb_sets import read_lmdb
-from halfstep.data.locate import Locator, surroundings
 from halfstep.data.names import renumbered
 from halfstep.data.samples import DataSet, DetectionSet
 from halfstep.errors import HalfstepError, some_of
 from halfstep.formats.caffe.label_map import read_label_map
 from halfstep.formats.caffe.paths import find_file, search_folders
+from halfstep.formats.paths import Locator, surroundings
 from halfstep.recipe import Feed
 
 

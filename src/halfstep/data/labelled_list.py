@@ -1,27 +1,30 @@
 """Classification sets given as a list, with an image's path and its class's number on each line."""
 
+import os
 import re
 from collections.abc import Iterable
 from functools import partial
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
 
 from halfstep import limits
+from halfstep.data.image_list import missing_images
 from halfstep.data.images import is_image
-from halfstep.data.locate import Locator, as_path, missing_images, surroundings
 from halfstep.data.names import classes_of, read_names
 from halfstep.data.samples import TRAINING, VALIDATION, ClassificationSet, Splits
-from halfstep.data.text import lines_of, unquoted, whole_number_in
 from halfstep.errors import HalfstepError, place, shortened
+from halfstep.formats.lines import lines_of, path_and_label, whole_number_in
+from halfstep.formats.paths import Locator, as_path, surroundings
 
-_LINE = re.compile(r"(.*?\S)[\s,;]+([^\s,;]+)[,;]*")
 _SPLITS = (*TRAINING, *VALIDATION, "test")
 
 
 def is_labelled_list(path: Path) -> bool:
-    parts = _LINE.fullmatch(next((line for _, line in lines_of(path, limits.DATA_FILE)), ""))
-    return parts is not None and is_image(unquoted(parts[1]))
+    """By an image among its first lines, so that a flawed list is not taken for another format."""
+    lines = (line for _, line in islice(lines_of(path, limits.DATA_FILE), 5))
+    return any(is_image(word) for line in lines for word in re.split(r'[\s,;"\']', line))
 
 
 def list_splits(path: Path) -> Splits:
@@ -49,18 +52,20 @@ def read_labelled_list(
     """`root` is put before each path as it stands. The result is looked for under `folders`."""
     locator = Locator(folders)
     images, labels, places, missing = [], [], [], []
-    for number, line in lines_of(path, limits.DATA_FILE):
-        where, parts = place(path, number), _LINE.fullmatch(line)
-        if parts is None or is_image(unquoted(line)):
+    for index, (number, line) in enumerate(lines_of(path, limits.DATA_FILE)):
+        where, (name, label) = place(path, number), path_and_label(line)
+        if index == 0 and name and not is_image(name) and label.isidentifier():
+            continue  # The header of a CSV file.
+        if not name or is_image(label):
             raise HalfstepError(
                 f"{where}: found {shortened(line)!r}. Write an image's path, a space, and the "
-                "number of its class."
+                "number of its class. For boxes, give the .data or .yaml that names this list."
             )
-        labels.append(whole_number_in(unquoted(parts[2]), where, "the class"))
+        labels.append(whole_number_in(label, where, "the class"))
         places.append(where)
-        written = as_path(root + unquoted(parts[1]))
+        written = as_path(root + name)
         # Lists are often made with a leading slash, to follow a root that lacks its own.
-        image = locator.find(written, Path(*written.parts[written.is_absolute() :]))
+        image = locator.find(written, os.fspath(written).lstrip("/"))
         if image is None or image.is_dir():
             missing.append((where, f"{written}{locator.searched(written)}"))
         else:

@@ -4,11 +4,11 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from halfstep.data.locate import Locator
 from halfstep.data.samples import Annotated
 from halfstep.data.survey import Label, Survey
-from halfstep.data.text import lines_of, number_in, whole_number_in
 from halfstep.errors import HalfstepError, place, shortened, some_of
+from halfstep.formats.lines import lines_of, number_in, whole_number_in
+from halfstep.formats.paths import Locator
 
 _FIELDS = ("x", "y", "the width", "the height")
 _LARGEST_FRACTION = 2.0

@@ -13,10 +13,10 @@ from numpy.typing import NDArray
 from halfstep import limits
 from halfstep.data.images import entries_of
 from halfstep.data.samples import ClassificationSet, DataSet
-from halfstep.data.text import lines_of
 from halfstep.errors import HalfstepError, counted, some_of, warn
 from halfstep.files import StrPath
 from halfstep.formats.caffe.label_map import read_label_map
+from halfstep.formats.lines import lines_of
 
 # VOC's words, which Darknet's coco.names also uses, for COCO's classes.
 _SYNONYMS = {"aeroplane": "airplane", "motorbike": "motorcycle", "sofa": "couch", "tvmonitor": "tv"}
@@ -52,6 +52,11 @@ def names_file_in(folder: Path) -> Path | None:
             "Keep one of them there."
         )
     return found[0] if found else None
+
+
+def class_ids(names: Sequence[str]) -> dict[str, int]:
+    """Of two equal names the first counts."""
+    return {name: index for index, name in reversed(list(enumerate(names)))}
 
 
 def numbered(count: int) -> tuple[str, ...]:

@@ -29,7 +29,7 @@ class Packed(ABC):
         return self.__fspath__()
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, slots=True)
 class Annotated:
     """An image and its objects."""
 

@@ -1,20 +1,19 @@
 """PASCAL VOC folders: an XML file for each image, and lists of which split it is in."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
-from xml.parsers import expat
 
 from halfstep import limits
-from halfstep.data.images import entries_of, is_image, read_image
-from halfstep.data.locate import Locator, as_path, missing_images
-from halfstep.data.names import as_name, in_sorted_order, names_file_in, read_names
+from halfstep.data.image_list import missing_images
+from halfstep.data.images import SUFFIXES, entries_of, is_image, read_image
+from halfstep.data.names import as_name, class_ids, in_sorted_order, names_file_in, read_names
 from halfstep.data.samples import VALIDATION, Annotated, DetectionSet, Size, Splits
 from halfstep.data.survey import Label, Survey, box_from_corners
-from halfstep.data.text import lines_of, number_in, unquoted
 from halfstep.errors import HalfstepError, counted, place, shortened, some_of, warn
-from halfstep.files import read_text
+from halfstep.formats.lines import lines_of, unquoted
+from halfstep.formats.paths import Locator, as_path
+from halfstep.formats.xml_file import Element, read_xml
 
 _CORNERS = ("xmin", "ymin", "xmax", "ymax")
 
@@ -54,7 +53,7 @@ def _annotations_in(root: Path) -> Path:
     return found if found and found.is_dir() else root
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class _Object:
     where: str
     name: str
@@ -62,7 +61,7 @@ class _Object:
     difficult: bool
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class _Annotation:
     path: Path
     filename: str
@@ -93,12 +92,17 @@ class _Folder:
                 raise HalfstepError(f"{self._root}: no XML file has an <object>. Label some.")
             return in_sorted_order(one.name for one in objects)
         names = read_names(file)
-        if unknown := next((one for one in objects if one.name not in names), None):
+        known = set(names)
+        if unknown := next((one for one in objects if one.name not in known), None):
             raise HalfstepError(
                 f"{unknown.where}: the class {unknown.name!r} is not in {file} "
                 f"({some_of(names)}). Correct the name, or add it there."
             )
         return names
+
+    @cached_property
+    def _class_ids(self) -> dict[str, int]:
+        return class_ids(self._names)
 
     def whole(self) -> DetectionSet:
         entries = [(str(one.path), stem) for stem, one in self._annotations.items()]
@@ -138,7 +142,8 @@ class _Folder:
 
     def _image(self, stem: str) -> Path | None:
         """By the XML file's own name first: its <filename> goes stale when files are renamed."""
-        found = self._images.find_image(stem)
+        written = str(as_path(stem))
+        found = self._images.find(*(written + suffix for suffix in SUFFIXES))
         stated = self._annotations[stem].filename if stem in self._annotations else ""
         if found is None and is_image(stated):
             return self._images.find(Path(as_path(stated).name))
@@ -152,7 +157,7 @@ class _Folder:
         labels = [
             Label(
                 one.where,
-                self._names.index(one.name),
+                self._class_ids[one.name],
                 box_from_corners(*one.corners, size),
                 one.difficult,
             )
@@ -177,37 +182,8 @@ def _size_of(annotation: _Annotation, image: Path) -> Size:
     return (height, width) if not stated or (bottom <= height and right <= width) else stated
 
 
-@dataclass
-class _Element:
-    """ElementTree forgets line numbers, which messages need."""
-
-    tag: str
-    where: str
-    text: str = ""
-    children: list["_Element"] = field(default_factory=list)
-
-    def all(self, tag: str) -> Iterator["_Element"]:
-        return (child for child in self.children if child.tag == tag)
-
-    def one(self, tag: str) -> "_Element":
-        found = list(self.all(tag))
-        if len(found) != 1:
-            raise HalfstepError(
-                f"{self.where}: this <{self.tag}> has {len(found)} <{tag}> elements. "
-                "Give it exactly one, as PASCAL VOC does."
-            )
-        return found[0]
-
-    def text_of(self, tag: str) -> str:
-        return next((child.text.strip() for child in self.all(tag)), "")
-
-    def number(self, tag: str) -> float:
-        child = self.one(tag)
-        return number_in(child.text.strip(), child.where, f"<{tag}>")
-
-
 def _read_annotation(path: Path) -> _Annotation:
-    root = _parse(path)
+    root = read_xml(path)
     if root.tag != "annotation":
         raise HalfstepError(
             f"{root.where}: expected PASCAL VOC's <annotation>, found <{root.tag}>. "
@@ -221,7 +197,7 @@ def _read_annotation(path: Path) -> _Annotation:
     return _Annotation(path, root.text_of("filename"), size, list(map(_object, root.all("object"))))
 
 
-def _object(element: _Element) -> _Object:
+def _object(element: Element) -> _Object:
     name = as_name(element.one("name").text)
     if not name:
         raise HalfstepError(f"{element.where}: this object's <name> is empty. Give it its class.")
@@ -233,45 +209,3 @@ def _object(element: _Element) -> _Object:
         )
     difficult = element.text_of("difficult").lower() in ("1", "1.0", "true")
     return _Object(element.where, name, (left, top, right, bottom), difficult)
-
-
-def _parse(path: Path) -> _Element:
-    text = read_text(path)
-    # XML allows nothing before its declaration, not even a blank line.
-    content = text.lstrip()
-    skipped = text.count("\n", 0, len(text) - len(content))
-    parser = expat.ParserCreate()
-    document = _Element("", str(path))
-    open_elements = [document]
-
-    def start(tag: str, _attributes: dict[str, str]) -> None:
-        element = _Element(tag.lower(), place(path, parser.CurrentLineNumber + skipped))
-        if len(open_elements) > limits.NESTING.most:
-            raise limits.NESTING.passed(element.where)
-        open_elements[-1].children.append(element)
-        open_elements.append(element)
-
-    def characters(data: str) -> None:
-        open_elements[-1].text += data
-
-    def entity(name: str, *_definition: object) -> None:
-        # Entities that refer to each other make gigabytes of a few lines.
-        raise HalfstepError(
-            f"{place(path, parser.CurrentLineNumber + skipped)}: it declares the entity {name!r}, "
-            "which PASCAL VOC has no use for. Remove the DOCTYPE, and write the text out."
-        )
-
-    parser.EntityDeclHandler = entity
-    parser.StartElementHandler = start
-    parser.EndElementHandler = lambda _tag: open_elements.pop()
-    parser.CharacterDataHandler = characters
-    parser.buffer_text = True
-    try:
-        parser.Parse(content, True)
-    except expat.ExpatError as error:
-        raise HalfstepError(
-            f"{place(path, error.lineno + skipped)}: this is not valid XML "
-            f"({expat.ErrorString(error.code)}). Repair the file, or save it again from the "
-            "labelling tool."
-        ) from None
-    return document.children[0]

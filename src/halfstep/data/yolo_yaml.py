@@ -8,14 +8,15 @@ from pathlib import Path
 import yaml
 
 from halfstep import limits
+from halfstep.data.image_list import read_image_list
 from halfstep.data.images import images_in
 from halfstep.data.labels import read_labelled
-from halfstep.data.locate import Locator, as_path, read_image_list, surroundings
 from halfstep.data.names import as_name, numbered, read_names
 from halfstep.data.samples import VALIDATION, DetectionSet, Splits
-from halfstep.data.text import whole_number_in
 from halfstep.errors import HalfstepError, place
 from halfstep.files import read_text
+from halfstep.formats.lines import whole_number_in
+from halfstep.formats.paths import Locator, as_path, surroundings
 
 _SPLITS = ("train", *VALIDATION, "test")
 _NULL = "tag:yaml.org,2002:null"

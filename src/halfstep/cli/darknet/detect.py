@@ -12,12 +12,12 @@ from halfstep.cli.darknet.prompt import Questions, print_time
 from halfstep.data.darknet_data import DataFile
 from halfstep.data.images import write_image
 from halfstep.data.labels import label_path
-from halfstep.data.locate import as_path
 from halfstep.detection.decode import Detections
 from halfstep.engine.drawing import draw
 from halfstep.engine.pipeline import Frame, Pipeline, Search
 from halfstep.engine.predict import describe_boxes
 from halfstep.files import write_atomically
+from halfstep.formats.paths import as_path
 
 _COCO = Path("cfg/coco.data")
 _PICTURE = "predictions.jpg"

@@ -40,8 +40,6 @@ def read_caffemodel(path: StrPath) -> Layers:
 def _diagnosis(data: bytes) -> str:
     if data.startswith(b"\x89HDF"):
         return "it is an HDF5 file. Save the snapshot with `snapshot_format: BINARYPROTO`."
-    if data.startswith(b"version https://git-lfs"):
-        return "it is a Git LFS pointer, not the weights. Fetch them with `git lfs pull`."
     whole = None
     for number, start, end in _fields(memoryview(data)):
         if number not in _NAME_FIELDS:

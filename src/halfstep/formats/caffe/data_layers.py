@@ -11,7 +11,7 @@ import numpy as np
 
 from halfstep import limits
 from halfstep.errors import HalfstepError, warn
-from halfstep.files import StrPath, read_bytes, read_text
+from halfstep.files import StrPath, read_bytes
 from halfstep.formats.caffe import schema
 from halfstep.formats.caffe.augmentation import interpolations, read_windowing
 from halfstep.formats.caffe.blobs import decode_blob
@@ -19,6 +19,7 @@ from halfstep.formats.caffe.database import open_database
 from halfstep.formats.caffe.paths import find_file
 from halfstep.formats.caffe.text import Text
 from halfstep.formats.image_file import decode_image
+from halfstep.formats.lines import lines_of, path_and_label
 from halfstep.recipe import Augmentation, Feed, Fit, MeanImage, Preprocessing
 
 TYPES = ("Data", "ImageData", "AnnotatedData")
@@ -236,9 +237,8 @@ def _first_shape(feed: Feed) -> Shape | None:
             database = open_database(source)
             pixels = database.pixels(*next(database.records()))
         elif source:
-            line = read_text(source, limits.DATA_FILE).strip().partition("\n")[0]
-            written = feed.root + line.rpartition(" ")[0]
-            path = find_file(written.strip(), folder) or find_file(written.strip(), source.parent)
-            if path:
+            _, line = next(lines_of(source, limits.DATA_FILE), (0, ""))
+            written = feed.root + path_and_label(line)[0]
+            if path := find_file(written, folder) or find_file(written, source.parent):
                 pixels = decode_image(read_bytes(path, limits.IMAGE_FILE), cv2.IMREAD_COLOR, path)
     return None if pixels is None else (pixels.shape[2], pixels.shape[0], pixels.shape[1])

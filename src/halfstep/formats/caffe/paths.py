@@ -3,6 +3,8 @@
 import os
 from pathlib import Path
 
+from halfstep.formats.paths import Locator, as_path
+
 
 def search_folders(folder: Path) -> list[Path]:
     """Caffe looks in the working folder, which is usually the prototxt's or one above it."""
@@ -11,6 +13,4 @@ def search_folders(folder: Path) -> list[Path]:
 
 def find_file(written: str, folder: Path) -> Path | None:
     """The file or folder that a prototxt in `folder` means."""
-    path = Path(os.path.expanduser(written.replace("\\", "/").replace("\0", "")))
-    candidates = (base / path for base in search_folders(folder))
-    return next(filter(os.path.exists, candidates), None) if written else None
+    return Locator(search_folders(folder)).find(as_path(written)) if written else None

@@ -21,6 +21,12 @@ _TOKEN = re.compile(
     r"""\#.* | "(?:\\.|[^"\\\n])*" | '(?:\\.|[^'\\\n])*' | [\w.+-]+ | [{}<>:\[\]\n]""", re.VERBOSE
 )
 _UNKNOWN = re.compile(r'Message type "\w+\.(\w+)" has no field named "(.*?)"')
+_PATH = re.compile(
+    r"\b(?:net|train_net|test_net|weights|snapshot_prefix|source|root_folder|\w+_file)"
+    r'\s*:\s*"[^"\n]*"'
+)
+_BACKSLASH = re.compile(r"((?:\\[23][0-7]{2}){2,})|\\\\?")
+"""One or two, unless they begin a run of octal escapes, as protobuf writes letters like é."""
 
 
 @dataclass(frozen=True)
@@ -56,12 +62,12 @@ class UnknownFieldError(HalfstepError):
 
 def read_message(path: StrPath, kind: str) -> Text:
     """The file as a message of the kind that `fields.MESSAGES` names."""
-    source = read_text(path)
+    source = _source(path)
     return _parse(source, Text(schema.new(kind), Path(path), _lines(source, path)))
 
 
 def read_net_or_solver(path: StrPath) -> Text:
-    source = read_text(path)
+    source = _source(path)
     lines = _lines(source, path)
     written = {address[0] for address in lines}
     if written == {"item"}:
@@ -71,6 +77,15 @@ def read_net_or_solver(path: StrPath) -> Text:
         for kind in ("Net", "Solver")
     )
     return _parse(source, Text(schema.new("Solver" if solver > net else "Net"), Path(path), lines))
+
+
+def _source(path: StrPath) -> str:
+    """With slashes in its paths: the format would find a tab in Windows' `data\\train`."""
+
+    def with_slashes(setting: re.Match[str]) -> str:
+        return _BACKSLASH.sub(lambda found: found[1] or "/", setting[0])
+
+    return _PATH.sub(with_slashes, read_text(path))
 
 
 def _parse(source: str, text: Text) -> Text:
@@ -95,13 +110,21 @@ def _parse(source: str, text: Text) -> Text:
 def _explained(error: str, where: str) -> HalfstepError:
     if unknown := _UNKNOWN.search(error):
         kind, field = unknown.groups()
+        if field[:1].isdigit():
+            return HalfstepError(
+                f"{where}: {field} stands where a setting's name belongs. Write a decimal comma "
+                "as a point, leave out thousands separators, and put a list in [brackets]."
+            )
         close = get_close_matches(field, schema.new(kind).DESCRIPTOR.fields_by_name, n=1)
         way_out = f"Did you mean {close[0]!r}?" if close else "Remove it, or check the braces."
         return UnknownFieldError(f"{where}: {kind} has no setting {field!r}. {way_out}")
     # The library's wording stays, without its position and its copy of the line.
     problem = re.sub(r"^\d+:\d+ : ('.*': )?", "", error)
     problem = re.sub(r'"halfstep\.(\w+)(\.Value)?"', r"\1", problem).rstrip(".")
-    return HalfstepError(f"{where}: {problem[:1].lower()}{problem[1:200]}. Correct that line.")
+    way_out = "Correct that line."
+    if problem.startswith("Expected"):
+        way_out = "Write `name: value`, with text in straight quotes and comments after #."
+    return HalfstepError(f"{where}: {problem[:1].lower()}{problem[1:200]}. {way_out}")
 
 
 def _check_numbers(text: Text) -> None:

@@ -15,7 +15,6 @@ Word = TypeVar("Word", bound=str)
 _WHOLE = re.compile(r"[-+]?[0-9]{1,18}")
 _REAL = re.compile(r"[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?")
 _TRUTH_WORDS = {"true", "false", "yes", "no", "on", "off"}
-_INVISIBLE = re.compile(r"[\s\u200b\ufeff]")
 _COMMENT = re.compile(r"#|;(?![-+]?\.?[0-9])")
 """A semicolon between numbers is a mistaken list separator, which must not hide the rest."""
 
@@ -177,7 +176,7 @@ def parse_sections(text: str, path: str, notes: Notes) -> list[Section]:
     sections: list[Section] = []
     for number, written in enumerate(text.split("\n"), 1):
         # Darknet ignores white space everywhere, even inside a key or a value.
-        squeezed = _INVISIBLE.sub("", written).replace("\N{MINUS SIGN}", "-")
+        squeezed = "".join(written.split()).replace("\N{MINUS SIGN}", "-")
         line = _COMMENT.split(squeezed, maxsplit=1)[0]
         if not line or line.startswith(";"):
             continue

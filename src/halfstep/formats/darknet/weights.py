@@ -110,12 +110,10 @@ def _read_header(path: StrPath) -> tuple[int, int, int, bool]:
 
 def _foreign(head: bytes) -> str | None:
     """What a file is, if it is one of the things that people pass for weights by mistake."""
-    if head.startswith(b"version https://git"):
-        return "a Git LFS pointer (run git lfs pull)"
     if head.startswith((b"PK\x03\x04", b"\x80\x02", b"\x1f\x8b")):
         return "an archive or a PyTorch checkpoint"
     if all(32 <= byte < 127 or byte in b"\t\r\n" for byte in head):
-        return "text, such as a .cfg or the web page of a failed download"
+        return "text, such as a .cfg"
     return None
 
 

@@ -1,0 +1,62 @@
+"""Lines and numbers in the text files that describe a data set."""
+
+import re
+from collections.abc import Iterator
+
+from halfstep import limits
+from halfstep.errors import HalfstepError, shortened
+from halfstep.files import StrPath, read_text
+
+# A # inside a word, before a digit or on its own is data: "C#", "photo #2.jpg", the character #.
+_COMMENT = re.compile(r"(?:^|\s)#(?!\d|$).*")
+_NUMBER = re.compile(r"[+-]?(?:\d+(?:\.\d*)?|\.\d+)(?:[eE][+-]?\d+)?")
+_DECIMAL_COMMA = re.compile(r"[+-]?\d*,\d+(?:[eE][+-]?\d+)?")
+# What a spreadsheet puts first, its empty rows, and the fence round text pasted from a page.
+_NO_CONTENT = re.compile(r'sep=.|[,;"]{2,}|```\w*')
+
+
+def lines_of(path: StrPath, limit: limits.Limit = limits.TEXT_FILE) -> Iterator[tuple[int, str]]:
+    """Each line that says something, by its number, without its comment and outer spaces."""
+    for number, line in enumerate(read_text(path, limit).split("\n"), 1):
+        content = _COMMENT.sub("", line.strip()).strip()
+        if content and not _NO_CONTENT.fullmatch(content):
+            yield number, _as_cell(content)
+
+
+def _as_cell(line: str) -> str:
+    """Without the empty columns after it, and the quotes of a row that is one cell."""
+    line = line.rstrip(",;").rstrip() or line
+    return unquoted(line) if line.count('"') == 2 and line[0] == '"' else line
+
+
+def path_and_label(line: str) -> tuple[str, str]:
+    """A line's last word is the label, and all before it the path, which may hold spaces."""
+    label = re.split(r"[\s,;]", line)[-1]
+    return unquoted(line.removesuffix(label).rstrip(", ;\t\xa0")), unquoted(label)
+
+
+def unquoted(value: str) -> str:
+    """Without the quotes that a spreadsheet or "Copy as path" puts round a value."""
+    if len(value) > 2 and value[0] == value[-1] and value[0] in "\"'":
+        return value[1:-1].strip()
+    return value
+
+
+def number_in(word: str, where: str, what: str) -> float:
+    """`word` as a finite number; `where` and `what` name it if it is none."""
+    if _NUMBER.fullmatch(word) and abs(value := float(word)) < 1e30:
+        return value
+    if _DECIMAL_COMMA.fullmatch(word):
+        raise HalfstepError(
+            f"{where}: {what} is {word!r}, with a decimal comma. "
+            f"Write {word.replace(',', '.')}, with a point."
+        )
+    raise HalfstepError(f"{where}: {what} is {shortened(word)!r}. Write a number there.")
+
+
+def whole_number_in(word: str, where: str, what: str) -> int:
+    """Also takes `3.0`, which is how NumPy and spreadsheets write 3."""
+    value = number_in(word, where, what)
+    if not value.is_integer():
+        raise HalfstepError(f"{where}: {what} is {word}. Write a whole number there.")
+    return int(value)
