@@ -7,13 +7,16 @@ from typing import TYPE_CHECKING, Any
 import click
 from click.core import ParameterSource
 
-from halfstep.cli import options
+from halfstep.cli import options, ranks
 from halfstep.cli.console import note, progress, show, show_json
+from halfstep.errors import warn
 
 if TYPE_CHECKING:
+    from halfstep.distributed.team import Team
     from halfstep.training.run import Evaluation, Run
 
 _COUNT = click.IntRange(min=1)
+_FOR_RANKS = ("compress", "compress_clip", "error_feedback", "bucket_mb")
 
 
 @click.command("train")
@@ -69,6 +72,42 @@ _COUNT = click.IntRange(min=1)
     help="Memory for keeping decoded images; 0 for none.  [default: 1024]",
 )
 @click.option("--graph", is_flag=True, help="Replay the network as CUDA graphs.")
+@click.option(
+    "--nproc",
+    type=click.IntRange(1, 1024),
+    metavar="N",
+    help="Processes on this machine that share each batch. Leave it out under torchrun, mpiexec "
+    "or srun.",
+)
+@click.option(
+    "--compress",
+    type=click.Choice(ranks.FORMATS),
+    help="What gradients travel in between processes; none is FP32.  [default: fp16]",
+)
+@click.option(
+    "--compress-clip",
+    type=float,
+    metavar="VALUE",
+    help="Clip each element of a process's gradient before it is sent.",
+)
+@click.option(
+    "--error-feedback/--no-error-feedback",
+    help="Add what compression rounded away to the next gradient.  [default: off]",
+)
+@click.option(
+    "--bucket-mb",
+    type=float,
+    metavar="MB",
+    help="Gradients that are sent together.  [default: 25]",
+)
+@click.option(
+    "--timeout",
+    type=click.IntRange(min=ranks.SHORTEST_TIMEOUT),
+    default=ranks.TIMEOUT,
+    show_default=True,
+    metavar="SECONDS",
+    help="How long a process may keep the others waiting.",
+)
 @options.names
 @options.device
 @options.threads
@@ -80,6 +119,8 @@ def command(
     out: Path | None,
     resume: bool,
     graph: bool,
+    nproc: int | None,
+    timeout: int,
     device: str | None,
     threads: int | None,
     as_json: bool,
@@ -92,10 +133,6 @@ def command(
 
     Ctrl-C saves a checkpoint, from which the same command with --resume goes on exactly.
     """
-    from halfstep.training.interruption import Interrupted
-    from halfstep.training.run import open_run
-    from halfstep.training.run_folder import RunFolder, default_folder
-
     settings["names"] = options.class_names(settings["names"])
     # Only what was typed, so that a resumed run keeps the rest of its settings.
     given = {
@@ -103,21 +140,35 @@ def command(
         for name, value in settings.items()
         if context.get_parameter_source(name) is not ParameterSource.DEFAULT
     }
-    chosen = options.set_up(device, threads)
-    folder = RunFolder(out) if out else default_folder(Path(given["model"]).stem, resume=resume)
-    with open_run(folder, given, chosen, resume=resume, graph=graph) as run:
-        _introduce(run, resume)
-        try:
-            _train(run)
-        except Interrupted:
-            note(f"Saved a checkpoint. To go on from it, add --out {folder.path} --resume.")
-            raise
-        with progress("evaluating") as bar:
-            evaluation = run.finish(bar)
-    if as_json:
-        show_json(_as_json(run, evaluation))
-    else:
-        _conclude(run, evaluation)
+
+    def work(team: "Team") -> None:
+        from halfstep.training.interruption import Interrupted
+        from halfstep.training.run import open_run
+        from halfstep.training.run_folder import RunFolder, default_folder
+
+        for name in _FOR_RANKS if team.size == 1 else ():
+            if name in given:
+                warn(f"--{name.replace('_', '-')} has no effect on one process. See --nproc.")
+        chosen, goes_on = ranks.set_up(team, device, threads), resume or team.restarted
+        stem = Path(given["model"]).stem
+        folder = RunFolder(out) if out else default_folder(stem, resume=goes_on)
+        with open_run(folder, given, chosen, resume=goes_on, graph=graph, team=team) as run:
+            _introduce(run, goes_on)
+            try:
+                _train(run)
+            except Interrupted:
+                note(f"Saved a checkpoint. To go on from it, add --out {folder.path} --resume.")
+                raise
+            with progress("evaluating") as bar:
+                evaluation = run.finish(bar)
+        if as_json:
+            show_json(_as_json(run, evaluation))
+        else:
+            _conclude(run, evaluation)
+
+    ranks.on_every_rank(
+        work, nproc, "--nproc", timeout, "--resume goes on from the last checkpoint."
+    )
 
 
 def _introduce(run: "Run", resume: bool) -> None:
@@ -142,6 +193,8 @@ def _introduce(run: "Run", resume: bool) -> None:
         f"length     {start.last:,} iterations of {recipe.batch} images{passes}, "
         f"{epochs:.2f} epochs"
     )
+    if learner.team.size > 1:
+        note(f"ranks      {learner.sharing}")
     note(f"rate       {describe(recipe.schedule)}")
 
 
@@ -183,6 +236,8 @@ def _conclude(run: "Run", evaluation: "Evaluation") -> None:
         f"{whole.images_per_second:,.1f} images/s; repairs: {whole.repairs}, "
         f"skipped batches: {whole.skipped}"
     )
+    if whole.sent:
+        show(ranks.traffic(whole.sent, whole.network))
     if whole.waited > whole.seconds / 2:
         show(
             "Loading data, not the network, limits this run. Leave it more cores (a lower "
@@ -208,5 +263,7 @@ def _as_json(run: "Run", evaluation: "Evaluation") -> dict[str, Any]:
         "metrics": evaluation.scores.as_json(),
         "precision": str(run.learner.stepper.plan.policy),
         "bytes_per_parameter": run.learner.stepper.bytes_per_parameter,
+        "ranks": run.learner.team.size,
+        "compress": run.learner.sharing.format,
         "training": run.whole.as_json(),
     }

@@ -60,8 +60,7 @@ def meet(seat: Seat, board: Board | None, timeout: float) -> Meeting:
         master_listen_fd=listener.detach() if listener else None,
     )
     route = route_to(host, port)
-    restarts = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
-    card = json.dumps([socket.gethostname(), route, restarts != "0"])
+    card = json.dumps([socket.gethostname(), route, seat.restarted])
     attempt = _roll_call(store, seat, card, deadline, timeout)
     cards = [json.loads(each) for each in attempt.multi_get(_cards(seat))]
     routes = [Route(*theirs) for _, theirs, _ in cards if theirs]

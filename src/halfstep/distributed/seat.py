@@ -28,6 +28,7 @@ class Seat:
     host: str | None
     """Where the ranks meet. None: the launcher has to pass the word."""
     port: int
+    restarted: bool
 
 
 def seat_in(environment: Mapping[str, str]) -> Seat | None:
@@ -50,7 +51,8 @@ def seat_in(environment: Mapping[str, str]) -> Seat | None:
             one_machine = one_machine or first_host(nodes) == nodes
         if environment.get("MASTER_PORT"):
             port = _number(environment, "MASTER_PORT", 1, 65535)
-        return Seat(launcher, rank, size, one_machine, host, port)
+        restarted = environment.get("TORCHELASTIC_RESTART_COUNT", "0") != "0"
+        return Seat(launcher, rank, size, one_machine, host, port, restarted)
     return None
 
 

@@ -2,7 +2,7 @@
 
 import time
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from itertools import chain
 from typing import Any, TypeVar
@@ -28,19 +28,25 @@ class Team:
         self.local_rank = self.hosts[:rank].count(hosts[rank])
         self.restarted = restarted
         """Whether the launcher has started the job again after a failure."""
-        self.seconds_waited = 0.0
         self.link: Link | None = None
         """The one that the gradients take."""
         self.failing_together = False
         """Set for an error that every rank is known to meet, and that the leader will report."""
         self.remarks: list[str] = []
         """This rank's warnings, which the leader prints."""
-        self._meetings, self._ticks = 0, 0
+        self._meetings, self._ticks, self._seconds_waited = 0, 0, 0.0
 
     @property
     def progress(self) -> tuple[int, int, int]:
         """Exchanges of gradients and other meetings that it has come to, and work done alone."""
         return self.link.started if self.link else 0, self._meetings, self._ticks
+
+    @property
+    def traffic(self) -> tuple[int, float]:
+        """The bytes of gradients that this rank has sent, and the seconds that it has waited."""
+        if self.link is None:
+            return 0, self._seconds_waited
+        return self.link.bytes_sent, self._seconds_waited + self.link.seconds_waited
 
     def tick(self) -> None:
         """Shows that a rank that others may be waiting for is still at work."""
@@ -73,6 +79,16 @@ class Team:
         with self._meeting():
             dist.broadcast_object_list(values, 0)
         return value if self.leads else values[0]  # type: ignore[return-value]
+
+    def check_same(self, facts: Mapping[str, object]) -> None:
+        """Ranks that differed in these would wait for each other, or train different models."""
+        first, *others = self.gather(facts)
+        for rank, theirs in enumerate(others, 1):
+            for name in (name for name in first if theirs[name] != first[name]):
+                raise HalfstepError(
+                    f"the {name} of rank {rank} is not that of rank 0. Give every rank the same "
+                    "command and the same files."
+                )
 
     def part(self, count: int) -> slice:
         """This rank's run of `count` things. The runs differ in length by one at most."""
@@ -108,7 +124,7 @@ class Team:
         self._meetings += 1
         began = time.perf_counter()
         yield
-        self.seconds_waited += time.perf_counter() - began
+        self._seconds_waited += time.perf_counter() - began
 
 
 ALONE = Team()

@@ -20,7 +20,8 @@ class Average:
         """FP32 whatever the weights are: 16 bits would round every one of its steps away."""
 
     @torch.no_grad()
-    def follow(self, update: int) -> None:
+    def follow(self, update: int, stride: int = 1) -> None:
+        """`stride` is how far the count moves with each update."""
         if not self._decay or update < self._start:
             return
         if not self.tensors:
@@ -28,7 +29,7 @@ class Average:
         elif update < self._switch:
             for name, weight in self._parameters.items():
                 self.tensors[name].lerp_(weight.float(), 1 - self._decay)
-        elif update == self._switch:
+        elif update < self._switch + stride:
             for name, weight in self._parameters.items():
                 weight.copy_(self.tensors[name])
 

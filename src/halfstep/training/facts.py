@@ -34,6 +34,8 @@ def facts_of(
         "device": str(device),
         "hardware": torch.cuda.get_device_name(device) if device.type == "cuda" else cpu_name(),
         "threads": torch.get_num_threads(),
+        "ranks": learner.team.size,
+        "compress": learner.sharing.format,
         "request": dict(request),
         "iterations": last,
         "recipe": to_json(learner.recipe),

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from functools import partial
-from itertools import compress
+from itertools import chain, compress
 from typing import Any
 
 import torch
@@ -23,7 +23,9 @@ from halfstep.recipe import Recipe
 from halfstep.training.average import Average
 from halfstep.training.objective import objective_of
 from halfstep.training.plateau import Plateau
+from halfstep.training.replica import Replica
 from halfstep.training.schedule import rate_at
+from halfstep.training.share import Sharing, share_of
 from halfstep.training.solver_rule import SolverRule
 from halfstep.training.soundness import Soundness
 from halfstep.training.update_rule import UpdateRule
@@ -39,9 +41,10 @@ class Lesson:
     """Per image, as Darknet prints it. None for a batch that was skipped."""
     rate: float
     images: int
+    """Of all ranks."""
     size: tuple[int, int]
     correct: int | None = None
-    """Of a classifier, before the update."""
+    """Of a classifier, before the update. The loop adds up those of the ranks."""
     skipped: tuple[str, ...] = ()
     """The files for which the batch could not be learned from."""
     measures: Mapping[str, Tensor] = field(default_factory=dict)
@@ -60,7 +63,10 @@ class Learner:
         *,
         seed: int = 0,
         graph: bool = False,
+        sharing: Sharing | None = None,
     ) -> None:
+        self.sharing = sharing = sharing or Sharing()
+        self.team, self.share = sharing.team, share_of(recipe, sharing)
         self.network = network.to(device)
         for parameter in network.parameters():
             if parameter.dim() == 4:
@@ -80,54 +86,72 @@ class Learner:
         self.plateau = Plateau()
         self.soundness = Soundness()
         self.average = Average(network, recipe.ema, recipe.iterations)
-        check_statistics(network, recipe.batch // recipe.subdivisions)
-        self._statistics = WarmStatistics(network, recipe.subdivisions)
+        check_statistics(network, self.share.smallest_pass)
+        self._statistics = WarmStatistics(network, self.share.passes)
+        self._replica = Replica(network, sharing, device) if self.team.size > 1 else None
+        self._residuals: dict[str, Tensor] = {}
         self._graph = graph
         self._forward = self._new_forward()
 
     def learn(self, batch: Batch) -> Lesson:
         """One update, or none if the batch is bad. If it raises, nothing has changed."""
-        update, recipe = self.iteration + 1, self.recipe
+        update, recipe, share = self.iteration + 1, self.recipe, self.share
         rate = rate_at(recipe.schedule, update, recipe.iterations, self.seed)
         rate = max(rate * self.plateau.factor(recipe.schedule), recipe.schedule.floor)
-        if self.rule.before(update, rate) | self._statistics.before(update):
+        rate *= share.stride
+        moved = self._statistics.before(self.iteration // share.stride + 1)
+        if self.rule.before(update, rate) or moved:
             self._forward = self._new_forward()
         self._reseed(update)
 
         images = batch.images.to(self.device, non_blocking=True)
-        size, share = (images.shape[-2], images.shape[-1]), len(images) // recipe.subdivisions
+        size, seen = (images.shape[-2], images.shape[-1]), self.network.seen + share.rows.start
+        # The step averages over passes and ranks, whose numbers of images may differ.
+        divisor = share.images / (share.passes * self.team.size)
         correct: dict[int, Tensor] = {}
         measures: dict[str, Tensor] = {}
 
-        def one_pass(start: int) -> Tensor:
-            rows = slice(start, start + share)
+        def one_pass(rows: slice) -> Tensor:
+            self.team.tick()
             values = self._forward(images[rows], self._objective.nodes)
-            score = self._objective(
-                values, batch.targets[rows], size, self.network.seen + rows.stop
-            )
+            score = self._objective(values, batch.targets[rows], size, seen + rows.stop)
             measures.update(score.measures)
             if score.correct is not None:
                 # By pass, so that a replay overwrites it. It arrives while the step waits anyway.
-                correct[start] = score.correct.to("cpu", non_blocking=True)
-            return self.rule.with_idle_weights(score.loss / share)
+                correct[rows.start] = score.correct.to("cpu", non_blocking=True)
+            return self.rule.with_idle_weights(score.loss / divisor)
 
+        passes = [partial(one_pass, rows) for rows in share.slices]
+        if self._replica:
+            passes = [partial(self._replica.run, each) for each in passes]
         with fastest_convolutions():
-            result = self.stepper.step(
-                [partial(one_pass, at) for at in range(0, len(images), share)]
-            )
-        self.iteration = update
-        self.network.seen += len(images)
+            result = self.stepper.step(passes)
+        self.iteration += share.stride
+        self.network.seen += share.images
+        self._residuals = {}
         if not result.applied:
-            files = _spoiled_sources(batch)
+            files = _blamed(self.team.gather((_spoiled_sources(batch), batch.sources)))
             warn(f"iteration {update}: skipped the batch for bad data in {', '.join(files)}.")
-            return Lesson(result, None, rate, len(images), size, skipped=files)
+            return Lesson(result, None, rate, share.images, size, skipped=files)
         self.rule.after()
-        self.average.follow(update)
+        self.average.follow(update, share.stride)
         right = sum(map(int, correct.values())) if correct else None
         loss = result.loss / self._objective.terms
         self.plateau.follow(recipe.schedule, update, loss)
         self.soundness.follow(loss)
-        return Lesson(result, loss, rate, len(images), size, right, measures=measures)
+        return Lesson(result, loss, rate, share.images, size, right, measures=measures)
+
+    def weights(self) -> Weights:
+        """With the leader's running statistics, which are those that get saved. All ranks ask."""
+        weights = self.network.weights()
+        statistics = weights.tensors.keys() - dict(self.network.named_parameters()).keys()
+        leaders = self.team.leaders({key: weights.tensors[key] for key in statistics})
+        return Weights(weights.tensors | leaders, weights.seen)
+
+    def pool_residuals(self) -> None:
+        """Puts the error feedback of all ranks into `state`, until the next update."""
+        if self._replica:
+            self._residuals = self._replica.compression.state_dict()
 
     def engine(self, weights: Weights) -> Engine:
         """These weights in the run's precision, to evaluate. It shares nothing with the network."""
@@ -144,8 +168,7 @@ class Learner:
             score = objective(values, batch.targets[:images], size, self.network.seen)
             return score.loss / len(batch.images)
 
-        share = len(batch.images) // self.recipe.subdivisions
-        return examine(self.network, (x, objective.nodes), loss, share)
+        return examine(self.network, (x, objective.nodes), loss, self.share.smallest_pass)
 
     def describe_precision(self) -> str:
         """What really runs. Under `auto` that is known after the first update."""
@@ -159,6 +182,7 @@ class Learner:
             "average": self.average.tensors,
             "plateau": asdict(self.plateau),
             "soundness": asdict(self.soundness),
+            "residuals": self._residuals,
         }
 
     def restore(self, iteration: int, state: dict[str, Any]) -> None:
@@ -167,6 +191,8 @@ class Learner:
         self.average.load(state["average"])
         self.plateau = Plateau(**state.get("plateau", {}))
         self.soundness = Soundness(**state.get("soundness", {}))
+        if self._replica:
+            self._replica.compression.load_state_dict(state.get("residuals", {}))
 
     def _new_forward(self) -> Callable[[Tensor, tuple[str, ...]], Sequence[Tensor]]:
         if not self._graph:
@@ -176,17 +202,23 @@ class Learner:
         return graphed(self.network, self.stepper)
 
     def _reseed(self, update: int) -> None:
-        """Dropout then depends on the seed and the update alone, whatever ran in between."""
+        """Dropout then depends on the seed, the rank and the update, whatever ran between."""
         # The CPU's generator keeps 32 bits. An odd factor spreads the seeds over them.
-        seed = (self.seed * 0x9E3779B1 + update) % 2**32
+        seed = (self.seed * 0x9E3779B1 + self.team.rank * 0x85EBCA6B + update) % 2**32
         torch.default_generator.manual_seed(seed)
         if self.device.type == "cuda":
             torch.cuda.manual_seed(seed)
 
 
 def _spoiled_sources(batch: Batch) -> tuple[str, ...]:
-    """Those whose pixels or targets are not finite. If none stands out, all of them."""
+    """Those whose pixels or targets are not finite."""
     sound = [
         part.isfinite().reshape(len(part), -1).all(1) for part in (batch.images, batch.targets)
     ]
-    return tuple(compress(batch.sources, ~(sound[0] & sound[1]))) or batch.sources
+    return tuple(compress(batch.sources, ~(sound[0] & sound[1])))
+
+
+def _blamed(by_rank: Sequence[tuple[tuple[str, ...], tuple[str, ...]]]) -> tuple[str, ...]:
+    """The spoiled sources. If none stands out, all of them."""
+    spoiled, everything = (tuple(chain(*each)) for each in zip(*by_rank, strict=True))
+    return spoiled or everything

@@ -1,9 +1,11 @@
 """The training loop, for every format and every command."""
 
+import signal
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from itertools import compress
 
 from halfstep.data.cache import DEFAULT_BUDGET
 from halfstep.data.loader import Batch, Loader
@@ -12,9 +14,12 @@ from halfstep.errors import HalfstepError
 from halfstep.graph.graph import Graph
 from halfstep.graph.heads import heads_of
 from halfstep.graph.ops import describe
+from halfstep.precision.repair import DivergenceError
 from halfstep.training.interruption import Interrupted, StopRequest, deferred_signals
 from halfstep.training.learner import Learner, Lesson
 from halfstep.training.memory import is_out_of_memory
+
+_STOPS = (signal.SIGINT, signal.SIGTERM)
 
 
 @dataclass(frozen=True)
@@ -26,6 +31,11 @@ class Step:
     waited: float
     """The part of `seconds` spent waiting for the batch."""
     batch: Batch = field(repr=False)
+    """This rank's part of it."""
+    sent: int = 0
+    """Bytes of gradients, by this rank."""
+    network: float = 0.0
+    """The part of `seconds` spent waiting for the other ranks."""
 
 
 def check_task(graph: Graph, dataset: DataSet) -> None:
@@ -55,6 +65,15 @@ def training(
     """
     definition, recipe = learner.network.definition, learner.recipe
     check_task(definition.graph, dataset)
+    learner.team.check_same(
+        {
+            "number of training images": len(dataset),
+            "recipe": recipe,
+            "seed": learner.seed,
+            "first iteration": learner.iteration,
+            "last iteration": last,
+        }
+    )
     channels, height, width = next(iter(definition.graph.inputs.values()))
     loader = Loader(
         dataset,
@@ -66,33 +85,53 @@ def training(
         iterations=recipe.iterations,
         pin_memory=learner.device.type == "cuda",
         cache_bytes=cache_bytes,
+        rows=learner.share.rows,
+        neighbours=learner.team.neighbours,
     )
-    with deferred_signals() as stop, loader.stream(learner.iteration, last) as batches:
+    stream = loader.stream(learner.iteration, last, learner.share.stride)
+    with deferred_signals() as stop, stream as batches:
         yield _steps(learner, batches, stop)
 
 
 def _steps(learner: Learner, batches: Iterator[Batch], stop: StopRequest) -> Iterator[Step]:
     asked = time.perf_counter()
-    recipe = learner.recipe
+    team, share = learner.team, learner.share
     while True:
-        batch = None
+        batch, before = None, team.traffic
         try:
             if (batch := next(batches, None)) is None:
                 return
             arrived = time.perf_counter()
             lesson = learner.learn(batch)
+        except DivergenceError:
+            team.failing_together = True
+            raise
         except Exception as error:
             if not is_out_of_memory(error):
                 raise
             problem = (
-                f"a batch of {recipe.batch} images does not fit the memory. Use a smaller batch, "
-                "input or cache of images."
+                f"a batch of {len(share.rows)} images does not fit the memory. Use a smaller "
+                "batch, input or cache of images."
                 if batch is None
-                else f"a pass of {recipe.batch // recipe.subdivisions} images does not fit the "
+                else f"a pass of {share.smallest_pass} images does not fit the "
                 f"memory of {learner.device}. Use more subdivisions, or a smaller input."
             )
             raise HalfstepError(f"iteration {learner.iteration + 1}: {problem}") from None
-        yield Step(learner.iteration, lesson, time.perf_counter() - asked, arrived - asked, batch)
-        if stop.signal_number is not None:
-            raise Interrupted(stop.signal_number, learner.iteration)
+        # A signal may reach one rank only, and all must stop after the same update.
+        correct, *heard = team.sum(lesson.correct or 0, *(stop.signal_number == s for s in _STOPS))
+        if lesson.correct is not None:
+            lesson = replace(lesson, correct=round(correct))
+        seconds, (sent, waited) = time.perf_counter() - asked, team.traffic
+        yield Step(
+            learner.iteration,
+            lesson,
+            seconds,
+            arrived - asked,
+            batch,
+            sent=sent - before[0],
+            network=waited - before[1],
+        )
+        number = next(compress(_STOPS, heard), stop.signal_number if team.size == 1 else None)
+        if number is not None:
+            raise Interrupted(number, learner.iteration)
         asked = time.perf_counter()

@@ -8,8 +8,10 @@ from typing import Any, Self
 
 from halfstep.data.cache import DEFAULT_BUDGET
 from halfstep.data.sampling import iterations_for
+from halfstep.distributed.team import Team
 from halfstep.errors import HalfstepError, warn
 from halfstep.recipe import Recipe
+from halfstep.training.share import Sharing
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,12 +33,22 @@ class Request:
     checkpoint_every: int | None = None
     save_precision: str = "fp32"
     cache_mb: int = DEFAULT_BUDGET >> 20
+    compress: str = "fp16"
+    compress_clip: float | None = None
+    error_feedback: bool = False
+    bucket_mb: float | None = None
 
     def __post_init__(self) -> None:
         if self.epochs is not None and self.iterations is not None:
             raise HalfstepError("found both --epochs and --iterations. Give one of them.")
-        if self.rate is not None and not 0 < self.rate < math.inf:
-            raise HalfstepError(f"--lr is {self.rate}. Give a number above 0.")
+        numbers = {
+            "lr": self.rate,
+            "compress-clip": self.compress_clip,
+            "bucket-mb": self.bucket_mb,
+        }
+        for flag, number in numbers.items():
+            if number is not None and not 0 < number < math.inf:
+                raise HalfstepError(f"--{flag} is {number}. Give a number above 0.")
 
     @classmethod
     def resuming(cls, earlier: Mapping[str, Any], given: Mapping[str, Any]) -> Self:
@@ -75,6 +87,11 @@ class Request:
             )
         schedule = replace(written.schedule, rate=self.rate or written.schedule.rate)
         return replace(written, batch=batch, subdivisions=subdivisions, schedule=schedule)
+
+    def sharing(self, team: Team) -> Sharing:
+        return Sharing(
+            team, "halfstep", self.compress, self.compress_clip, self.error_feedback, self.bucket_mb
+        )
 
     def length(self, recipe: Recipe, images: int) -> int:
         """In iterations, for a training set of `images`."""

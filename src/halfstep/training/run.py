@@ -5,13 +5,14 @@ import math
 import time
 import warnings
 from collections.abc import Generator, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, dataclass
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 
+from halfstep.distributed.team import ALONE, Team
 from halfstep.engine.evaluate import Progress, Scores, evaluate
 from halfstep.errors import HalfstepError, HalfstepWarning
 from halfstep.files import WriteError, write_atomically
@@ -26,6 +27,7 @@ from halfstep.training.interruption import Interrupted
 from halfstep.training.journal import Journal
 from halfstep.training.loop import Step, training
 from halfstep.training.memory import reporting_memory
+from halfstep.training.no_journal import NoJournal
 from halfstep.training.request import Request
 from halfstep.training.run_folder import RunFolder
 from halfstep.training.start import Start, begin, checkpoint_in, take_up
@@ -52,26 +54,33 @@ def open_run(
     *,
     resume: bool = False,
     graph: bool = False,
+    team: Team = ALONE,
 ) -> Iterator["Run"]:
     """Holds the folder for a new run, or with `resume` for the one in it, if there is one.
 
-    `settings` are the fields of a `Request` that the user gave.
+    `settings` are the fields of a `Request` that the user gave. Only the leader of `team` touches
+    the folder, so the ranks need no file system in common.
     """
-    with folder.locked(), reporting_memory(settings["model"]), _naming_what_is_safe(folder):
-        checkpoint = checkpoint_in(folder, resume)
+    with ExitStack() as stack:
+        if team.leads:
+            stack.enter_context(folder.locked())
+            stack.enter_context(_naming_what_is_safe(folder))
+        stack.enter_context(reporting_memory(settings["model"]))
+        checkpoint = team.leaders(checkpoint_in(folder, resume) if team.leads else None)
         if checkpoint is None:
-            start, tallies = begin(Request(**settings), device, graph), [Tally(), Tally()]
-            # Before any other file, so that a folder is either empty or can be resumed.
-            _write_checkpoint(folder, start, tallies)
+            start, tallies = begin(Request(**settings), device, graph, team), [Tally(), Tally()]
+            if team.leads:  # Before any other file, so that a folder is empty or can be resumed.
+                _write_checkpoint(folder, start, tallies)
         else:
             request = Request.resuming(checkpoint.state["request"], settings)
-            start = take_up(checkpoint, request, device, graph)
+            start = take_up(checkpoint, request, device, graph, team)
             tallies = [Tally(**tally) for tally in checkpoint.state["tallies"]]
-            folder.tidy_checkpoints(checkpoint.iteration, start.learner.soundness.last_good)
+            if team.leads:
+                folder.tidy_checkpoints(checkpoint.iteration, start.learner.soundness.last_good)
         del checkpoint  # It holds a copy of every tensor.
         learner, held_out = start.learner, start.held_out
         facts = facts_of(learner, asdict(start.request), start.training, held_out, start.last)
-        with Journal(folder, learner, held_out, facts) as journal:
+        with Journal(folder, learner, held_out, facts) if team.leads else NoJournal() as journal:
             yield Run(folder, start, journal, *tallies)
 
 
@@ -95,7 +104,7 @@ class Run:
         self.folder, self.start, self.learner = folder, start, start.learner
         self.whole = whole
         """The sums of all steps."""
-        self._recent = recent
+        self._team, self._recent = start.learner.team, recent
         self._journal = journal
         self._written_plan: object = None
         self._saved_at = self.learner.iteration
@@ -112,22 +121,30 @@ class Run:
                     self._record(step)
                     yield step
                     if spacing and step.iteration % spacing == 0 and step.iteration < last:
-                        yield self._evaluate(self.learner.network.weights())
+                        yield self._evaluate(self.learner.weights())
                     if self._checkpoint_is_due():
                         self._save()
             except DivergenceError as error:
+                if not self._team.leads:
+                    raise
                 good = self.folder.go_back_to(self.learner.soundness.last_good)
                 raise HalfstepError(
                     f"iteration {self.learner.iteration + 1}: {error} The last good checkpoint is "
                     f"{good}, and --resume goes on from it."
                 ) from None
-            except (Interrupted, HalfstepError):
-                self._save()
+            except (Interrupted, HalfstepError) as stop:
+                self._save(together=isinstance(stop, Interrupted))
                 raise
             self._save()
 
     def finish(self, progress: Progress | None = None) -> Evaluation:
         """Writes the model's files, and scores the weights as they are stored there."""
+        stored = self._team.leaders(self._write_model() if self._team.leads else None)
+        evaluation = self._evaluate(cast(Weights, stored), progress)
+        self._journal.end(training=self.whole.as_json())
+        return evaluation
+
+    def _write_model(self) -> Weights:
         network, folder = self.learner.network, self.folder
         precision = self.start.request.save_precision
         with self._journal.snapshot(precision, folder.model):
@@ -139,21 +156,20 @@ class Run:
         else:
             with self._journal.snapshot("fp32", folder.model.with_suffix(".weights")):
                 _write_darknet_files(folder, network)
-        evaluation = self._evaluate(read_model(folder.model)[1], progress)
-        self._journal.end(training=self.whole.as_json())
-        return evaluation
+        return read_model(folder.model)[1]
 
     def _record(self, step: Step) -> None:
         self.whole.add(step)
         self._recent.add(step)
         self._journal.step(step)
-        if (plan := self.learner.stepper.plan) is not self._written_plan:
+        if self._team.leads and (plan := self.learner.stepper.plan) is not self._written_plan:
             self._written_plan = plan
             write_atomically(self.folder.plan, json.dumps(plan.as_json(), indent=2) + "\n")
 
     def _evaluate(self, weights: Weights, progress: Progress | None = None) -> Evaluation:
         began, engine = time.monotonic(), self.learner.engine(weights)
-        scores = on_readable(self.start.held_out, partial(evaluate, engine, progress=progress))
+        score = partial(evaluate, engine, progress=progress, team=self._team)
+        scores = on_readable(self.start.held_out, score)
         evaluation = Evaluation(self.learner.iteration, scores, self._recent)
         self._recent = Tally()
         self._journal.evaluation(
@@ -164,10 +180,18 @@ class Run:
     def _checkpoint_is_due(self) -> bool:
         if spacing := self.start.request.checkpoint_every:
             return self.learner.iteration % spacing == 0
-        return time.monotonic() >= self._save_by
+        due = self._team.leads and time.monotonic() >= self._save_by
+        # Only residuals involve the other ranks, whose clocks differ.
+        return bool(self._team.sum(due)[0]) if self.start.request.error_feedback else due
 
-    def _save(self) -> None:
+    def _save(self, together: bool = True) -> None:
+        """Without `together`, the other ranks may be anywhere."""
         if self._saved_at == self.learner.iteration:
+            return
+        if together:
+            self.learner.pool_residuals()
+        if not self._team.leads:
+            self._saved_at = self.learner.iteration
             return
         began = time.monotonic()
         with self._journal.checkpoint():

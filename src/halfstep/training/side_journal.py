@@ -13,6 +13,7 @@ from halfstep.report.log import LogReader
 from halfstep.training.facts import facts_of
 from halfstep.training.journal import Journal
 from halfstep.training.learner import Learner
+from halfstep.training.no_journal import NoJournal
 from halfstep.training.run_folder import RunFolder
 
 
@@ -31,6 +32,9 @@ def side_journal(
     held_out: DataSet,
 ) -> Iterator[Journal]:
     """`setting` is what the user changes to get another folder."""
+    if not learner.team.leads:
+        yield NoJournal()
+        return
     with folder.locked(setting):
         if folder.log.exists() and not _reaches(folder.log, learner.iteration):
             _set_aside(folder.log)

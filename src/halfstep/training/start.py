@@ -8,6 +8,7 @@ import torch
 from halfstep.data.names import renumbered
 from halfstep.data.samples import DataSet
 from halfstep.data.sources import open_for_training
+from halfstep.distributed.team import ALONE, Team
 from halfstep.errors import HalfstepError, HalfstepWarning, warn
 from halfstep.formats.caffe.data_layers import DEPLOY
 from halfstep.formats.model import Definition, Weights
@@ -53,7 +54,7 @@ def checkpoint_in(folder: RunFolder, resume: bool) -> Checkpoint | None:
     return newest_intact(folder.checkpoints())
 
 
-def begin(request: Request, device: torch.device, graph: bool) -> Start:
+def begin(request: Request, device: torch.device, graph: bool, team: Team = ALONE) -> Start:
     """The schedule starts at its beginning, whatever the weights have been through."""
     if request.data is None:
         written, weights = read_named(request.model, request.weights, request.names)
@@ -75,7 +76,8 @@ def begin(request: Request, device: torch.device, graph: bool) -> Start:
     if network.definition.recipe.batch == 1 and request.batch is None:
         warn(f"{request.model}: its batch is one image, which is meant for testing. Give --batch.")
     last = request.length(network.definition.recipe, len(training))
-    return Start(request, _learner(network, request, last, device, graph), training, held_out, last)
+    learner = _learner(network, request, last, device, graph, team)
+    return Start(request, learner, training, held_out, last)
 
 
 def _fitted_to_data(
@@ -98,7 +100,9 @@ def _fitted_to_data(
     return written, weights, training, held_out
 
 
-def take_up(checkpoint: Checkpoint, request: Request, device: torch.device, graph: bool) -> Start:
+def take_up(
+    checkpoint: Checkpoint, request: Request, device: torch.device, graph: bool, team: Team = ALONE
+) -> Start:
     """The model's file is read again, so that a corrected schedule takes effect."""
     saved = checkpoint.definition
     written = read_without_weights(request.model, like=saved)
@@ -123,7 +127,7 @@ def take_up(checkpoint: Checkpoint, request: Request, device: torch.device, grap
         )
     network = Network(definition, checkpoint.weights)
     network.fresh = frozenset(checkpoint.state["fresh"])
-    learner = _learner(network, request, last, device, graph)
+    learner = _learner(network, request, last, device, graph, team)
     learner.restore(checkpoint.iteration, checkpoint.state["learner"])
     return Start(request, learner, training, held_out, last)
 
@@ -133,10 +137,18 @@ def _definition(written: Definition, request: Request, training: DataSet) -> Def
 
 
 def _learner(
-    network: Network, request: Request, last: int, device: torch.device, graph: bool
+    network: Network, request: Request, last: int, device: torch.device, graph: bool, team: Team
 ) -> Learner:
     recipe = fitted(network.definition.recipe, last)
-    return Learner(network, recipe, request.precision, device, seed=request.seed, graph=graph)
+    return Learner(
+        network,
+        recipe,
+        request.precision,
+        device,
+        seed=request.seed,
+        graph=graph,
+        sharing=request.sharing(team),
+    )
 
 
 def _method(definition: Definition) -> str | None:

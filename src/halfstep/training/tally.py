@@ -15,11 +15,15 @@ class Tally:
     repairs: int = 0
     seconds: float = 0.0
     waited: float = 0.0
+    sent: int = 0
+    network: float = 0.0
 
     def add(self, step: Step) -> None:
         lesson = step.lesson
         self.seconds += step.seconds
         self.waited += step.waited
+        self.sent += step.sent
+        self.network += step.network
         self.repairs += len(lesson.result.repairs)
         if lesson.loss is None:
             self.skipped += 1
@@ -50,5 +54,7 @@ class Tally:
             "repairs": self.repairs,
             "seconds": self.seconds,
             "waited": self.waited,
+            "sent": self.sent,
+            "network": self.network,
             "images_per_second": self.images_per_second,
         }

@@ -11,6 +11,7 @@ from torch import Tensor
 from halfstep.data.fitting import fit, preprocessing_for
 from halfstep.data.images import read_image, with_channels
 from halfstep.data.samples import ClassificationSet
+from halfstep.distributed.team import ALONE, Team
 from halfstep.engine.compiler import compile
 from halfstep.formats.model import Definition, Weights
 from halfstep.network.network import Network
@@ -32,16 +33,25 @@ class Trial:
         self._dataset, self._batch, self._next = dataset, batch, 0
 
     def run(
-        self, weights: Weights, policy: Policy, device: torch.device, batches: int
+        self,
+        weights: Weights,
+        policy: Policy,
+        device: torch.device,
+        batches: int,
+        team: Team = ALONE,
     ) -> Iterator[dict[str, Tensor]]:
         engine = compile(Network(self._definition, weights).eval(), policy, device=device)
-        dataset = self._dataset
-        for _ in range(batches):
-            rows = [(self._next + row) % len(dataset) for row in range(self._batch)]
-            self._next += self._batch
+        dataset, starts = self._dataset, [self._next + n * self._batch for n in range(batches)]
+        self._next += batches * self._batch
+
+        def measured(start: int) -> dict[str, Tensor]:
+            rows = [(start + row) % len(dataset) for row in range(self._batch)]
             images = torch.stack([self._image(row) for row in rows])
             targets = F.one_hot(torch.from_numpy(dataset.labels[rows]), len(dataset.names))
-            yield self._declared(engine(images), targets.float())
+            values = self._declared(engine(images), targets.float())
+            return {name: value.cpu() for name, value in values.items()}
+
+        return team.joined(map(measured, starts[team.part(batches)]))
 
     def _image(self, row: int) -> Tensor:
         channels, height, width = next(iter(self._definition.graph.inputs.values()))

@@ -6,6 +6,7 @@ from typing import Any
 
 import click
 
+from halfstep.cli import ranks
 from halfstep.errors import warn
 
 _FILE = click.Path(path_type=Path)
@@ -45,7 +46,11 @@ def _flag(name: str, **settings: Any) -> Callable[[Any], Any]:
 
 def _common(function: Any) -> Any:
     flags = [
-        _flag("gpu", metavar="N", help="The GPU to run on.  [default: the CPU]"),
+        _flag(
+            "gpu",
+            metavar="N",
+            help="The GPU to run on; to train, also 0,1 or all.  [default: the CPU]",
+        ),
         _flag("level", type=int, default=0, metavar="N", help="The net's level."),
         _flag("stage", default="", metavar="A,B", help="The net's stages."),
         _flag(
@@ -82,6 +87,21 @@ def command() -> None:
     "save_precision",
     type=click.Choice(["fp32", "fp16"]),
     help="What snapshots store.  [default: the type that the weights are updated in]",
+)
+@_flag(
+    "compress",
+    type=click.Choice(ranks.FORMATS),
+    default="fp16",
+    show_default=True,
+    help="What gradients travel in between GPUs.",
+)
+@_flag(
+    "timeout",
+    type=click.IntRange(min=ranks.SHORTEST_TIMEOUT),
+    default=ranks.TIMEOUT,
+    show_default=True,
+    metavar="SECONDS",
+    help="How long a GPU's process may keep the others waiting.",
 )
 @_data
 @_common

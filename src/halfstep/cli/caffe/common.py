@@ -38,16 +38,23 @@ class Flags:
             raise HalfstepError(f"{path}: it is a solver. Give -model the net that it names.")
         return NetUse(text, self.state(phase))
 
+    @property
+    def gpus(self) -> list[int]:
+        if self.gpu == "all":
+            return list(range(max(torch.cuda.device_count(), 1)))
+        numbers = listed(self.gpu or "")
+        if self.gpu is not None and not (numbers and all(map(str.isdecimal, numbers))):
+            raise HalfstepError(f"-gpu is {self.gpu!r}. Give the number of a GPU.")
+        return list(map(int, numbers))
+
     def device(self, wanted: int | None = None) -> torch.device:
         """`wanted` is the GPU that the solver asks for, which `-gpu` overrides."""
         count = torch.cuda.device_count()
-        if self.gpu is not None:
-            numbers = (
-                list(map(str, range(max(count, 1)))) if self.gpu == "all" else listed(self.gpu)
+        if len(self.gpus) > 1:
+            raise HalfstepError(
+                f"-gpu is {self.gpu!r}, and only `train` uses several. Name one GPU."
             )
-            if len(numbers) != 1 or not numbers[0].isdecimal():
-                raise HalfstepError(f"-gpu is {self.gpu!r}. Give the number of one GPU.")
-            wanted = int(numbers[0])
+        wanted = self.gpus[0] if self.gpus else wanted
         if wanted is not None and not count:
             warn("a GPU is asked for, and PyTorch finds none. Running on the CPU.")
             wanted = None

@@ -11,6 +11,7 @@ from halfstep.cli.caffe.common import Flags, WeightFiles, listed, log, output_li
 from halfstep.data.names import renumbered
 from halfstep.data.samples import DataSet, DetectionSet
 from halfstep.data.sources import open_dataset
+from halfstep.distributed.team import ALONE, Team
 from halfstep.engine.compiler import compile
 from halfstep.engine.evaluate import DetectionScores, evaluate_detector, own_scoring
 from halfstep.formats.caffe.net import Hints, Net
@@ -62,7 +63,10 @@ def run(flags: TestFlags) -> None:
 
 
 class Test:
-    def __init__(self, net: Net, dataset: DataSet, batches: int, device: torch.device) -> None:
+    def __init__(
+        self, net: Net, dataset: DataSet, batches: int, device: torch.device, team: Team = ALONE
+    ) -> None:
+        self._team = team
         check_task(net.definition.graph, dataset)
         self.net, self.dataset, self._batches, self._device = net, dataset, batches, device
         batch = next(iter(net.batches.values()))
@@ -80,14 +84,16 @@ class Test:
         definition = self.net.definition
         if isinstance(self._subject, DetectionSet):
             engine = compile(Network(definition, weights).eval(), policy, device=self._device)
-            scores = evaluate_detector(engine, self._subject, own_scoring(definition))
+            scores = evaluate_detector(
+                engine, self._subject, own_scoring(definition), team=self._team
+            )
             if by_class:
                 self._log_classes(scores)
             lines = [f"detection_eval = {scores.map:g}"]
             return Result(lines, 0.0, scores.headline, scores.as_json())
 
         means: dict[str, Tensor] = {}
-        batches = self._subject.run(weights, policy, self._device, self._batches)
+        batches = self._subject.run(weights, policy, self._device, self._batches, self._team)
         for index, values in enumerate(batches):
             for name, value in values.items():
                 means[name] = means.get(name, 0) + value.double() / self._batches

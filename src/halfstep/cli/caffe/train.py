@@ -12,11 +12,13 @@ from pathlib import Path
 
 import torch
 
+from halfstep.cli import ranks
 from halfstep.cli.caffe.common import Flags, WeightFiles, listed, log, output_lines
 from halfstep.cli.caffe.test import Test
 from halfstep.data.names import renumbered
 from halfstep.data.samples import DataSet
 from halfstep.data.sources import open_for_training
+from halfstep.distributed.team import Team
 from halfstep.errors import HalfstepError, warn
 from halfstep.formats.caffe import schema
 from halfstep.formats.caffe.net import Hints, Net
@@ -33,10 +35,13 @@ from halfstep.training.learner import Learner
 from halfstep.training.loop import Step, training
 from halfstep.training.memory import reporting_memory
 from halfstep.training.model_data import open_own, sample_shape
+from halfstep.training.share import Sharing
 from halfstep.training.side_journal import folder_beside, side_journal
 from halfstep.training.snapshots import restore_snapshot, snapshot_files, write_snapshot
+from halfstep.training.tally import Tally
 
 _WITHOUT_EFFECT = ("snapshot_diff", "debug_info", "test_and_snapshot_last_epochs")
+_WAY_ON = "Give the last solverstate as -snapshot to go on from it."
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,6 +53,8 @@ class TrainFlags(Flags):
     sighup_effect: str
     save_precision: str | None
     data: str | None
+    compress: str
+    timeout: int
 
 
 def run(flags: TrainFlags) -> None:
@@ -56,17 +63,22 @@ def run(flags: TrainFlags) -> None:
     solver = read_prototxt(flags.solver)
     if not is_solver(solver):
         raise HalfstepError(f"{flags.solver}: it is a net. Give -solver the solver that names it.")
-    with reporting_memory(flags.solver):
-        _Training(flags, solver).run()
+
+    def work(team: Team) -> None:
+        ranks.refuse_a_restart(team, _WAY_ON)
+        with reporting_memory(flags.solver):
+            _Training(flags, solver, team).run()
+
+    ranks.on_every_rank(work, len(flags.gpus) or None, "-gpu", flags.timeout, _WAY_ON)
 
 
 class _Training:
     _journal: Journal
 
-    def __init__(self, flags: TrainFlags, solver: Text) -> None:
-        self._flags, self._spec = flags, (spec := solver.message)
+    def __init__(self, flags: TrainFlags, solver: Text, team: Team) -> None:
+        self._flags, self._spec, self._team = flags, (spec := solver.message), team
         wants_gpu = spec.HasField("solver_mode") and schema.word(spec, "solver_mode") == "GPU"
-        device = flags.device(spec.device_id if wants_gpu else None)
+        device = _device(flags, team, spec.device_id if wants_gpu else None)
         files = WeightFiles(_weight_paths(flags, solver))
         given = open_for_training(flags.data) if flags.data else None
         hints = Hints(sample=sample_shape(given[0]) if given else None)
@@ -82,20 +94,24 @@ class _Training:
             net = built(index)
             if given or net.definition.recipe.test_feed:
                 images = _data_for(net.definition, "TEST", given and given[1], flags)
-                self._tests.append(Test(net, images, batches, device))
+                self._tests.append(Test(net, images, batches, device, team))
 
         seed = spec.random_seed if spec.random_seed >= 0 else 0
         torch.manual_seed(seed)
         network = files.network(self._net)
-        self._learner = Learner(network, definition.recipe, flags.precision, device, seed=seed)
+        sharing = Sharing(team, "caffe", flags.compress)
+        self._learner = Learner(
+            network, definition.recipe, flags.precision, device, seed=seed, sharing=sharing
+        )
         if flags.snapshot:
             restore_snapshot(self._learner, flags.snapshot)
             log(f"Resuming from {flags.snapshot}")
-        self._prefix = _prefix(solver)
+        self._prefix = _prefix(solver) if team.leads else ""
         self._stored = flags.save_precision or self._usual_snapshot_type()
         self._saved_at = self._learner.iteration if flags.snapshot else None
         self._losses: deque[float] = deque(maxlen=spec.average_loss)
         self._shown = (self._learner.iteration, time.perf_counter())
+        self._tally = Tally()
         for name in _WITHOUT_EFFECT:
             if getattr(spec, name):
                 warn(f"{solver.place(name)}: {name} has no effect.")
@@ -120,6 +136,12 @@ class _Training:
         log(f"Solving {self._flags.solver}")
         log(f"Learning Rate Policy: {spec.lr_policy}")
         log(self._snapshot_notice())
+        if self._team.size > 1:
+            log(f"Ranks: {learner.sharing}")
+            log(
+                f"Each rank takes {learner.share.smallest_pass} images of the batch_size of "
+                f"{learner.recipe.batch // learner.recipe.subdivisions}, as in NVCaffe."
+            )
         first = learner.iteration + 1
         if learner.iteration or spec.test_initialization:
             self._test_if_due()
@@ -132,12 +154,14 @@ class _Training:
                     if step.iteration == first:
                         log(f"Precision: {learner.describe_precision()}")
                     self._journal.step(step)
+                    self._tally.add(step)
                     self._display(step)
                     effects = [requests.pop() for _ in range(len(requests))]
+                    snapshot, stop = self._team.sum("snapshot" in effects, "stop" in effects)
                     due = spec.snapshot and step.iteration % spec.snapshot == 0
-                    if due or "snapshot" in effects:
+                    if due or snapshot:
                         self._snapshot()
-                    if "stop" in effects:
+                    if stop:
                         raise Interrupted(signal.SIGHUP, step.iteration)
                     self._test_if_due()
         except DivergenceError as error:
@@ -154,6 +178,8 @@ class _Training:
     def _finish(self, message: str) -> None:
         if self._spec.snapshot_after_train:
             self._snapshot()
+        if self._tally.sent:
+            log(f"Traffic: {ranks.traffic(self._tally.sent, self._tally.network)}")
         log(message)
 
     def _display(self, step: Step) -> None:
@@ -180,7 +206,7 @@ class _Training:
         learner, spec = self._learner, self._spec
         if not self._tests or learner.iteration % spec.test_interval:
             return
-        trained = learner.network.weights()
+        trained = learner.weights()
         for number, test in enumerate(self._tests):
             log(f"Iteration {learner.iteration}, Testing net (#{number})")
             began, definition = time.monotonic(), test.net.definition
@@ -216,7 +242,7 @@ class _Training:
         )
 
     def _snapshot(self) -> None:
-        if self._saved_at == self._learner.iteration:
+        if self._saved_at == self._learner.iteration or not self._team.leads:
             return
         weights, state = snapshot_files(self._prefix, self._learner.iteration)
         with self._journal.snapshot(self._stored, weights):
@@ -224,6 +250,17 @@ class _Training:
         self._saved_at = self._learner.iteration
         log(f"Snapshotting to binary proto file {weights}")
         log(f"Snapshotting solver state to binary proto file {state}")
+
+
+def _device(flags: TrainFlags, team: Team, wanted: int | None) -> torch.device:
+    if team.size == 1:
+        return flags.device(wanted)
+    on_gpus = bool(flags.gpus) or wanted is not None
+    if on_gpus and not torch.cuda.is_available():
+        warn(f"GPUs are asked for, and PyTorch finds none. Running {team.size} ranks on the CPU.")
+    device = ranks.set_up(team, None if on_gpus else "cpu", flags.threads, flags.gpus)
+    log("Use CPU." if device.type == "cpu" else f"Using GPUs {flags.gpu or 'by local rank'}")
+    return device
 
 
 def _weight_paths(flags: TrainFlags, solver: Text) -> list[Path]:

@@ -12,7 +12,7 @@ _DEMO = (
     "-c -thresh -ext_output -letter_box -out_filename -prefix -json_file_output -time_limit_sec "
     "-benchmark -dontdraw_bbox -json_port -mjpeg_port -http_post_host"
 )
-_TRAIN = "-clear -gpus -seed -chart -show_imgs -mjpeg_port"
+_TRAIN = "-clear -gpus -compress -timeout -seed -chart -show_imgs -mjpeg_port"
 
 # Commands whose digits people compare with Darknet's default to fp32, and the others to auto.
 COMMANDS = {

@@ -24,11 +24,12 @@ SWITCHES = _flags(
 )
 VALUED = _flags(
     "-avgframes -c -chart -gpus -height -hier -http_post_host -i -iou_thresh -json_file_output "
+    "-compress -timeout "
     "-json_port -mAP_epochs -mjpeg_port -num_of_clusters -out -out_filename -points -precision "
     "-prefix -s -seed -t -threads -thresh -time_limit_sec -width"
 )
 EVERYWHERE = _flags("-precision -threads -i -nogpu -dont_show")
-_OURS = _flags("--precision --threads --seed")
+_OURS = _flags("--precision --threads --seed --compress --timeout")
 STREAMING = {
     "-json_port": "-json_file_output FILE",
     "-http_post_host": "-json_file_output FILE",

@@ -9,14 +9,16 @@ from pathlib import Path
 import click
 import torch
 
+from halfstep.cli import ranks
 from halfstep.cli.console import note, progress
-from halfstep.cli.darknet.arguments import Arguments
+from halfstep.cli.darknet.arguments import Arguments, whole_number
 from halfstep.cli.darknet.chart import Chart
 from halfstep.cli.darknet.score import darknet_scoring, print_map
 from halfstep.data.darknet_data import DataFile
 from halfstep.data.images import write_image
 from halfstep.data.samples import DataSet
 from halfstep.data.sources import open_dataset, open_for_training
+from halfstep.distributed.team import Team
 from halfstep.engine.engine import Engine
 from halfstep.engine.evaluate import Scores, Scoring, evaluate_classifier, evaluate_detector
 from halfstep.errors import HalfstepError, warn
@@ -33,9 +35,12 @@ from halfstep.training.journal import Journal
 from halfstep.training.learner import Learner
 from halfstep.training.loop import Step, check_task, training
 from halfstep.training.memory import reporting_memory
+from halfstep.training.share import Sharing
 from halfstep.training.side_journal import folder_beside, side_journal
+from halfstep.training.tally import Tally
 
 _CHART_EVERY = 100
+_WAY_ON = "Give the last backup as WEIGHTS to go on from it."
 
 
 @dataclass(frozen=True)
@@ -43,16 +48,16 @@ class _Validation:
     name: str
     epochs: int
     """Between two scores."""
-    score: Callable[[Engine, DataSet], tuple[float, Scores]]
+    score: Callable[[Engine, Team, DataSet], tuple[float, Scores]]
     """Darknet's figure, and all the scores. It prints its lines too."""
 
 
 def detector_train(args: Arguments) -> None:
     scoring = darknet_scoring(args)
 
-    def score(engine: Engine, images: DataSet) -> tuple[float, Scores]:
+    def score(engine: Engine, team: Team, images: DataSet) -> tuple[float, Scores]:
         with progress("mAP", len(images)) as bar:
-            scores = evaluate_detector(engine, images, scoring, bar)
+            scores = evaluate_detector(engine, images, scoring, bar, team)
         mean = print_map(scores)
         click.echo(f"\n mean_average_precision (mAP@{scoring.overlap:0.2f}) = {mean:f} ")
         return mean, scores
@@ -64,9 +69,9 @@ def detector_train(args: Arguments) -> None:
 def classifier_train(args: Arguments) -> None:
     top = max(1, DataFile.read(args.word("DATA")).integer("top", 5))
 
-    def score(engine: Engine, images: DataSet) -> tuple[float, Scores]:
+    def score(engine: Engine, team: Team, images: DataSet) -> tuple[float, Scores]:
         with progress(f"top {top}", len(images)) as bar:
-            scores = evaluate_classifier(engine, images, Scoring(top=top), bar)
+            scores = evaluate_classifier(engine, images, Scoring(top=top), bar, team)
         click.echo(f"\n accuracy top{top} = {scores.topk:f} ")
         return scores.topk, scores
 
@@ -75,32 +80,51 @@ def classifier_train(args: Arguments) -> None:
 
 
 def _train(args: Arguments, validation: _Validation | None, detects: bool) -> None:
-    with reporting_memory(args.word("CFG")):
-        _Training(args, validation, detects).run()
+    gpus, compress = _gpus(args), args.text("-compress") or ranks.FORMATS[0]
+    if compress not in ranks.FORMATS:
+        raise HalfstepError(f"-compress is {compress!r}. Use fp16, bf16 or none.")
+
+    def work(team: Team) -> None:
+        ranks.refuse_a_restart(team, _WAY_ON)
+        with reporting_memory(args.word("CFG")):
+            device, sharing = _device(args, team, gpus), Sharing(team, "darknet", compress)
+            _Training(args, validation, detects, device, sharing).run()
+
+    timeout = args.integer("-timeout", ranks.TIMEOUT, ranks.SHORTEST_TIMEOUT)
+    ranks.on_every_rank(work, len(gpus) or None, "-gpus", timeout, _WAY_ON)
 
 
 class _Training:
     _journal: Journal
 
-    def __init__(self, args: Arguments, validation: _Validation | None, detects: bool) -> None:
-        device = _device(args)
+    def __init__(
+        self,
+        args: Arguments,
+        validation: _Validation | None,
+        detects: bool,
+        device: torch.device,
+        sharing: Sharing,
+    ) -> None:
+        self._team = sharing.team
         self._validation, self._detects = validation, detects
         data = DataFile.read(args.word("DATA"))
         network, self._images, self._held_out = _read(args, detects, validation is not None)
         recipe = network.definition.recipe
         self._learner = Learner(
-            network, recipe, args.precision, device, seed=args.integer("-seed", 0)
+            network, recipe, args.precision, device, seed=args.integer("-seed", 0), sharing=sharing
         )
         self._learner.iteration = 0 if "-clear" in args else network.seen // recipe.batch
         network.seen = self._learner.iteration * recipe.batch
 
         self._base = Path(args.word("CFG")).name.partition(".")[0]
-        self._folder = _writable(data.folder("backup", "backup"), data)
+        self._folder = data.folder("backup", "backup")
+        if self._team.leads:
+            _make(self._folder, data)
         numbered_every = 10_000 if detects and recipe.iterations >= 10_000 else 1000
         self._numbered_every = max(1, data.integer("saveweights", numbered_every))
         self._last_every = max(1, data.integer("savelast", 100))
         self._chart = Chart(self._base, recipe.iterations, validation.name if validation else "")
-        if earlier := args.text("-chart"):
+        if self._team.leads and (earlier := args.text("-chart")):
             self._chart.continue_from(earlier, self._learner.iteration)
         self._seconds: float | None = None
         self._scored_at = self._learner.iteration
@@ -129,13 +153,20 @@ class _Training:
                 f"the weights are at iteration {learner.iteration} of max_batches="
                 f"{recipe.iterations}, so nothing is left to train. Add -clear to start again."
             )
-        first = learner.iteration + 1
+        first, tally = learner.iteration + (stride := learner.share.stride), Tally()
+        if stride > 1:
+            note(f"Ranks: {learner.sharing}")
+            note(
+                f"An update takes {recipe.batch} images on each rank, at {stride} times the rate, "
+                f"and counts as {stride} iterations."
+            )
         with training(learner, self._images, recipe.iterations) as steps:
             try:
                 for step in steps:
                     if step.iteration == first:
                         note(f"Precision: {learner.describe_precision()}")
                     self._journal.step(step)
+                    tally.add(step)
                     self._print(step)
                     self._validate(step.iteration)
                     self._back_up(step.iteration)
@@ -151,6 +182,8 @@ class _Training:
             finally:
                 self._draw()
             self._save("final")
+        if tally.sent:
+            note(f"Traffic: {ranks.traffic(tally.sent, tally.network)}")
 
     def _print(self, step: Step) -> None:
         loss, iteration, seen = step.lesson.loss, step.iteration, self._learner.network.seen
@@ -160,7 +193,8 @@ class _Training:
         average = 0.9 * losses[-1][1] + 0.1 * loss if losses else loss
         losses.append((iteration, average))
         self._seconds = 0.9 * (self._seconds or step.seconds) + 0.1 * step.seconds
-        hours = (self._learner.recipe.iterations - iteration) * self._seconds / 3600
+        left = max(self._learner.recipe.iterations - iteration, 0) / self._learner.share.stride
+        hours = left * self._seconds / 3600
         if self._detects:
             line = f" {iteration}: {loss:f}, {average:f} avg loss"
         else:
@@ -178,8 +212,10 @@ class _Training:
         due = max(self._scored_at + spacing, recipe.schedule.burn_in)
         if iteration < min(due, recipe.iterations):
             return
-        began, engine = time.monotonic(), learner.engine(learner.network.weights())
-        score, scores = on_readable(self._held_out, partial(self._validation.score, engine))
+        began, engine = time.monotonic(), learner.engine(learner.weights())
+        score, scores = on_readable(
+            self._held_out, partial(self._validation.score, engine, self._team)
+        )
         self._journal.evaluation(began, scores.headline, scores.as_json())
         self._scored_at = iteration
         self._chart.scores.append((iteration, score))
@@ -188,16 +224,21 @@ class _Training:
             self._save("best")
 
     def _back_up(self, iteration: int) -> None:
-        if iteration % self._numbered_every == 0:
+        def passed(spacing: int) -> bool:
+            return iteration % spacing < self._learner.share.stride
+
+        if passed(self._numbered_every):
             self._save(str(iteration))
-        if iteration % self._last_every == 0 and self._numbered_every > self._last_every:
+        if passed(self._last_every) and self._numbered_every > self._last_every:
             self._save("last")
             if average := self._learner.average.tensors:
                 self._save("ema", average)
-        if iteration % _CHART_EVERY == 0:
+        if passed(_CHART_EVERY):
             self._draw()
 
     def _save(self, suffix: str, instead: dict[str, torch.Tensor] | None = None) -> None:
+        if not self._team.leads:
+            return
         network, path = self._learner.network, self._folder / f"{self._base}_{suffix}.weights"
         note(f"Saving weights to {path}")
         tensors = network.weights().tensors | {k: v.cpu() for k, v in (instead or {}).items()}
@@ -207,7 +248,7 @@ class _Training:
             self._learner.soundness.saved(str(path))
 
     def _draw(self) -> None:
-        if not self._chart.losses:
+        if not (self._chart.losses and self._team.leads):
             return
         image = self._chart.draw()
         try:
@@ -217,15 +258,23 @@ class _Training:
             warn(f"{error} Training goes on without the chart.")
 
 
-def _device(args: Arguments) -> torch.device:
+def _gpus(args: Arguments) -> list[int]:
+    words = (args.text("-gpus") or "").split(",")
+    return [whole_number("-gpus", word, 0) for word in words if word]
+
+
+def _device(args: Arguments, team: Team, gpus: list[int]) -> torch.device:
     for flag in ("-show_imgs", "-mjpeg_port"):
         if flag in args:
             warn(f"{flag} is ignored: Halfstep opens no window and no port. See chart.png.")
-    if (gpus := args.text("-gpus")) is None:
-        return args.device()
-    if "," in gpus.strip(","):
-        raise HalfstepError(f"-gpus is {gpus}, but this command trains on one device. Name one.")
-    return replace(args, flags={**args.flags, "-i": gpus.strip(",")}).device()
+    if team.size == 1:
+        return (replace(args, flags={**args.flags, "-i": str(gpus[0])}) if gpus else args).device()
+    on_cpu = "-nogpu" in args or args.integer("-i", 0, least=-1) < 0
+    if gpus and not (on_cpu or torch.cuda.is_available()):
+        warn(f"-gpus asks for GPUs, and PyTorch finds none. Running {team.size} ranks on the CPU.")
+    device = ranks.set_up(team, "cpu" if on_cpu else None, args.threads, gpus)
+    torch.manual_seed(args.integer("-seed", 0))
+    return device
 
 
 def _read(args: Arguments, detects: bool, validates: bool) -> tuple[Network, DataSet, DataSet]:
@@ -254,7 +303,7 @@ def _read(args: Arguments, detects: bool, validates: bool) -> tuple[Network, Dat
     return network, images, held_out
 
 
-def _writable(folder: Path, data: DataFile) -> Path:
+def _make(folder: Path, data: DataFile) -> None:
     """Darknet finds out at the first backup, and exits."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
@@ -263,4 +312,3 @@ def _writable(folder: Path, data: DataFile) -> Path:
             f"{data.where('backup')}: cannot make the folder {folder} ({error.strerror}). "
             "Set `backup` to another."
         ) from None
-    return folder

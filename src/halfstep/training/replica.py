@@ -1,0 +1,54 @@
+"""A learner's network as one of several copies that average their gradients."""
+
+import zlib
+from collections.abc import Callable
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from halfstep.distributed.compression import compress
+from halfstep.network.network import Network
+from halfstep.training.share import Sharing
+
+
+class Replica:
+    """Every rank makes one. The first rank's weights replace the others'."""
+
+    def __init__(self, network: Network, sharing: Sharing, device: torch.device) -> None:
+        graph = network.graph
+        sharing.team.check_same(
+            {
+                "network": zlib.crc32(repr((graph.inputs, graph.nodes)).encode()),
+                "set of trained weights and their types": [
+                    (each.dtype, each.requires_grad) for each in network.parameters()
+                ],
+                "compression": (sharing.compress, sharing.error_feedback, sharing.bucket_mb),
+            }
+        )
+        self._wrapper = DistributedDataParallel(
+            _Pass(network, device), find_unused_parameters=True, bucket_cap_mb=sharing.bucket_mb
+        )
+        # No gradient depends on running statistics, so they travel only to be evaluated.
+        self._wrapper.broadcast_buffers = False
+        self.compression = compress(
+            self._wrapper, sharing.compress, sharing.clip, error_feedback=sharing.error_feedback
+        )
+        sharing.team.link = self.compression.link
+
+    def run(self, one_pass: Callable[[], Tensor]) -> Tensor:
+        return self._wrapper(one_pass)
+
+
+class _Pass(nn.Module):
+    """Returns the loss, from which DDP finds the layers that no gradient reaches in this pass."""
+
+    def __init__(self, network: Network, device: torch.device) -> None:
+        super().__init__()
+        self.network = network
+        # With no such layer, DDP would print advice that the user cannot follow.
+        dtype = next(each.dtype for each in network.parameters() if each.requires_grad)
+        self.unused = nn.Parameter(torch.zeros(1, dtype=dtype, device=device))
+
+    def forward(self, one_pass: Callable[[], Tensor]) -> Tensor:
+        return one_pass()

@@ -1,0 +1,74 @@
+"""How the ranks of a job divide an update, by Halfstep's rule, Darknet's or NVCaffe's."""
+
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Literal
+
+from halfstep.distributed.team import ALONE, Team
+from halfstep.errors import HalfstepError, counted
+from halfstep.recipe import Recipe
+
+
+@dataclass(frozen=True)
+class Sharing:
+    """Who trains, and how their gradients travel."""
+
+    team: Team = ALONE
+    rule: Literal["halfstep", "darknet", "caffe"] = "halfstep"
+    compress: str = "fp16"
+    clip: float | None = None
+    error_feedback: bool = False
+    bucket_mb: float | None = None
+
+    @property
+    def format(self) -> str | None:
+        """None for one process."""
+        return self.compress if self.team.size > 1 else None
+
+    def __str__(self) -> str:
+        machines = counted(len(set(self.team.hosts)), "machine")
+        sent = "fp32" if self.compress == "none" else self.compress
+        clipped = f", clipped to {self.clip:g}" if self.clip else ""
+        fed = ", with error feedback" if self.error_feedback and self.compress != "none" else ""
+        return f"{self.team.size} on {machines}; gradients travel in {sent}{clipped}{fed}"
+
+
+@dataclass(frozen=True)
+class Share:
+    """One rank's part of an update."""
+
+    rows: range
+    """Of the batch. Rows past its end are those of the batches after it."""
+    passes: int
+    images: int
+    """Of all ranks."""
+    stride: int = 1
+    """The iterations that one update counts as, and the factor on its rate."""
+
+    @property
+    def slices(self) -> list[slice]:
+        """This rank's images, pass by pass."""
+        bounds = (len(self.rows) * index // self.passes for index in range(self.passes + 1))
+        return [slice(*pair) for pair in pairwise(bounds)]
+
+    @property
+    def smallest_pass(self) -> int:
+        return len(self.rows) // self.passes
+
+
+def share_of(recipe: Recipe, sharing: Sharing) -> Share:
+    batch, passes, team = recipe.batch, recipe.subdivisions, sharing.team
+    if sharing.rule == "darknet":
+        rows = range(team.rank * batch, (team.rank + 1) * batch)
+        return Share(rows, passes, team.size * batch, stride=team.size)
+    if sharing.rule == "caffe":
+        each = -(-batch // passes // team.size) * passes
+        return Share(range(team.rank * each, (team.rank + 1) * each), passes, team.size * each)
+    if batch < team.size:
+        raise HalfstepError(
+            f"a batch of {batch} cannot be divided among {team.size} ranks. Use a larger --batch, "
+            "or fewer ranks."
+        )
+    # The fewest passes that are no larger than those of one process.
+    rows = range(batch)[team.part(batch)]
+    return Share(rows, -(-len(rows) * passes // batch), batch)
