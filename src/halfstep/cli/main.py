@@ -24,6 +24,9 @@ COMMANDS = {
     "predict": ("predict", "Find boxes or classes in images, folders and video."),
     "inspect": ("inspect", "Show a model's layers, shapes, cost and precision plan."),
     "bench": ("bench", "Time a model in several precisions."),
+    "tune": ("tune", "Find the fastest plan within an accuracy budget."),
+    "convert": ("convert", "Write a model in another format or precision."),
+    "report": ("report", "Make one HTML page of a run, or of several side by side."),
     "doctor": ("doctor", "Measure what this machine can speed up."),
     "darknet": ("darknet", "Run with the words and flags of the darknet program."),
     "caffe": ("caffe", "Run with the commands and flags of the caffe program."),
@@ -85,7 +88,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
     try:
         # Not `Command.main`, which has its own ideas about Ctrl-C and closed pipes.
-        with _plain_warnings(), _halfstep.make_context("halfstep", words or ["--help"]) as context:
+        with (
+            _plain_warnings(),
+            _halfstep.make_context("halfstep", words or ["--help"], obj=tuple(words)) as context,
+        ):
             _halfstep.invoke(context)
         sys.stdout.flush()
     except click.exceptions.Exit as stop:
