@@ -18,7 +18,6 @@ AVX512 = [*AVX2, "-mavx512f", "-mavx512bw", "-mavx512vl", "-mavx512dq"]
 SOURCES = {
     "native/isa/avx2.cpp": AVX2,
     "native/isa/avx512.cpp": AVX512,
-    "native/isa/avx512_vnni.cpp": [*AVX512, "-mavx512vnni"],
     "native/halfstep.cpp": [],
 }
 

@@ -24,8 +24,10 @@ void answer(int, siginfo_t* fault, void* context) {
   __cpuid_count(leaf, subleaf, a, b, c, d);
   allow_cpuid(false);
   if (leaf == 7 && subleaf == 0) {
-    b &= ~(bit_AVX512F | bit_AVX512DQ | bit_AVX512IFMA | bit_AVX512CD | bit_AVX512BW | bit_AVX512VL);
-    c &= ~(bit_AVX512VBMI | bit_AVX512VBMI2 | bit_AVX512VNNI | bit_AVX512BITALG | bit_AVX512VPOPCNTDQ);
+    b &=
+        ~(bit_AVX512F | bit_AVX512DQ | bit_AVX512IFMA | bit_AVX512CD | bit_AVX512BW | bit_AVX512VL);
+    c &= ~(bit_AVX512VBMI | bit_AVX512VBMI2 | bit_AVX512VNNI | bit_AVX512BITALG |
+           bit_AVX512VPOPCNTDQ);
     d &= ~(0xfu << 22);  // AMX and AVX512-FP16
   } else if (leaf == 7) {
     a = b = c = d = 0;  // AVX-VNNI, AVX512-BF16, AVX10 and later

@@ -18,6 +18,8 @@ extern "C" int64_t spin(int threads, int rounds) {
       for (int i = 0; i < kSums; ++i) {
 #ifdef __AVX512VNNI__
         asm volatile("vpdpwssd %2, %1, %0" : "+v"(sums[i]) : "v"(a), "v"(b));
+#elif defined(__AVXVNNI__)
+        asm volatile("%{vex%} vpdpwssd %2, %1, %0" : "+x"(sums[i]) : "x"(a), "x"(b));
 #else
         Ints product;
         asm volatile("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0"

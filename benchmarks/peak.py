@@ -16,6 +16,7 @@ from halfstep.measure.timing import time_once
 
 _FLAGS = {
     "avx2": ["-mavx2"],
+    "avx2-vnni": ["-mavx2", "-mavxvnni"],
     "avx512": ["-mavx512bw"],
     "avx512-vnni": ["-mavx512bw", "-mavx512vnni"],
 }

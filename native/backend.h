@@ -10,6 +10,11 @@ static inline int result_size(const hs_window& window, int axis, int size) {
   return room < 0 ? 0 : room / window.stride[axis] + 1;
 }
 
+static inline bool is_pointwise(const hs_window& w) {
+  return w.kernel[0] == 1 && w.kernel[1] == 1 && w.stride[0] == 1 && w.stride[1] == 1 &&
+         w.padding[0] == 0 && w.padding[1] == 0;
+}
+
 // `output` with the size that it has before pooling.
 static inline hs_image unpooled(const hs_conv& conv) {
   hs_image result = conv.output;
@@ -20,10 +25,22 @@ static inline hs_image unpooled(const hs_conv& conv) {
   return result;
 }
 
-struct Backend {
-  int64_t (*packed_bytes)(const hs_conv&);
-  int64_t (*workspace_bytes)(const hs_step&, int threads);
-  void (*run)(const hs_step&, int threads, char* workspace);
+// Older compilers come with assemblers that do not know the instruction.
+#if __GNUC__ >= 11 || __clang_major__ >= 12
+constexpr bool kBuildsAvxVnni = true;
+#else
+constexpr bool kBuildsAvxVnni = false;
+#endif
+
+struct Cores {
+  int threads;
+  bool vnni;  // one instruction multiplies pairs and adds them to a sum
 };
 
-extern const Backend avx2_backend, avx512_backend, avx512_vnni_backend;
+struct Backend {
+  int64_t (*packed_bytes)(const hs_conv&);
+  int64_t (*workspace_bytes)(const hs_step&, Cores);
+  void (*run)(const hs_step&, Cores, char* workspace);
+};
+
+extern const Backend avx2_backend, avx512_backend;

@@ -1,11 +1,21 @@
 // Checks arguments and picks the instruction set. Built for the baseline CPU.
+#include <cpuid.h>
+
 #include "backend.h"
 
 namespace {
 
 const Backend* backend_for(int32_t isa) {
-  static const Backend* const backends[] = {&avx2_backend, &avx512_backend, &avx512_vnni_backend};
-  return hs_supports(isa) ? backends[isa] : nullptr;
+  return !hs_supports(isa) ? nullptr : isa < HS_AVX512 ? &avx2_backend : &avx512_backend;
+}
+
+// Asked once: in a virtual machine CPUID takes as long as a small layer.
+bool has_avx_vnni() {
+  static const bool found = [] {
+    unsigned a, b, c, d;
+    return __get_cpuid_count(7, 1, &a, &b, &c, &d) && a & 1 << 4;
+  }();
+  return found;
 }
 
 bool valid(const hs_image& image) {
@@ -71,17 +81,11 @@ hs_status check_geometry(const hs_conv& c) {
     if (!(tiled || by_line) || c.transposed || c.residual.data) return HS_BAD_ALGORITHM;
   }
   if (!c.transposed) return check_geometry(c.input, result, c.window, c.groups, c.algorithm);
-  const bool pointwise =
-      both(c.window.kernel, 1) && both(c.window.stride, 1) && both(c.window.padding, 0);
-  if (c.algorithm == HS_NARROW && !pointwise) return HS_BAD_ALGORITHM;
+  if (c.algorithm == HS_NARROW && !is_pointwise(c.window)) return HS_BAD_ALGORITHM;
   return check_geometry(c.output, c.input, c.window, c.groups, c.algorithm);
 }
 
-hs_status check(const hs_conv& c, bool packing) {
-  if (packing ? !c.weights || !c.packed
-              : !c.input.data || !c.output.data || (!c.weights && !c.packed)) {
-    return HS_MISSING_POINTER;
-  }
+hs_status check_all_but_pointers(const hs_conv& c) {
   if (c.residual.data && !twin(c.residual, c.output)) return HS_BAD_SHAPES;
   if (c.after.function != HS_LINEAR && (c.after.function != HS_LEAKY || !c.residual.data)) {
     return HS_BAD_OPERATION;
@@ -89,9 +93,36 @@ hs_status check(const hs_conv& c, bool packing) {
   return check_geometry(c);
 }
 
+hs_status check(const hs_conv& c, bool packing) {
+  if (packing ? !c.weights || !c.packed
+              : !c.input.data || !c.output.data || (!c.weights && !c.packed)) {
+    return HS_MISSING_POINTER;
+  }
+  return check_all_but_pointers(c);
+}
+
+hs_status check(const hs_bottleneck& b) {
+  const hs_conv* const stages[] = {&b.expand, &b.depthwise, &b.project};
+  const hs_conv* last = nullptr;
+  for (const hs_conv* stage : stages) {
+    if (!stage->packed) continue;
+    if (const hs_status status = check_all_but_pointers(*stage)) return status;
+    const hs_window& w = stage->window;
+    const bool fits = stage == &b.depthwise
+                          ? stage->algorithm == HS_DEPTHWISE && both(w.dilation, 1) &&
+                                (both(w.kernel, 3) || both(w.kernel, 5)) &&
+                                (both(w.stride, 1) || both(w.stride, 2))
+                          : stage->algorithm == HS_NARROW && is_pointwise(w);
+    if (!fits || stage->transposed || stage->planar || stage->pooled) return HS_BAD_ALGORITHM;
+    if (!last && !stage->input.data) return HS_MISSING_POINTER;
+    if (last && (last->residual.data || !alike(last->output, stage->input))) return HS_BAD_SHAPES;
+    last = stage;
+  }
+  return b.depthwise.packed && last->output.data ? HS_OK : HS_MISSING_POINTER;
+}
+
 hs_status check(const hs_weight_grad& g) {
   if (!g.input.data || !g.gradient.data || !g.result) return HS_MISSING_POINTER;
-
   return check_geometry(g.input, g.gradient, g.window, g.groups, g.algorithm);
 }
 
@@ -141,6 +172,8 @@ hs_status check(const hs_step& step) {
     case HS_PACK:
     case HS_CONVOLVE:
       return check(*static_cast<const hs_conv*>(step.arguments), step.operation == HS_PACK);
+    case HS_BOTTLENECK:
+      return check(*static_cast<const hs_bottleneck*>(step.arguments));
     case HS_WEIGHT_GRAD:
       return check(*static_cast<const hs_weight_grad*>(step.arguments));
     case HS_POOL:
@@ -172,6 +205,8 @@ int32_t hs_supports(int32_t isa) {
   switch (isa) {
     case HS_AVX2:
       return avx2;
+    case HS_AVX2_VNNI:
+      return avx2 && kBuildsAvxVnni && has_avx_vnni();
     case HS_AVX512:
       return avx512;
     case HS_AVX512_VNNI:
@@ -196,16 +231,17 @@ void hs_share(int32_t threads, int32_t count, void (*work)(int32_t)) {
 int64_t hs_run(const hs_context* context, const hs_step* steps, int32_t count) {
   const Backend* backend = backend_for(context->isa);
   if (!backend) return HS_BAD_ISA;
-  const int threads = context->threads > 0 ? context->threads : 1;
+  const Cores cores{context->threads > 0 ? context->threads : 1,
+                    context->isa == HS_AVX2_VNNI || context->isa == HS_AVX512_VNNI};
   int64_t needed = 0;
   for (int i = 0; i < count; ++i) {
     if (const hs_status status = check(steps[i])) return status;
-    const int64_t bytes = backend->workspace_bytes(steps[i], threads);
+    const int64_t bytes = backend->workspace_bytes(steps[i], cores);
     if (bytes > needed) needed = bytes;
   }
   if (needed > context->workspace_bytes) return needed;
   for (int i = 0; i < count; ++i) {
-    backend->run(steps[i], threads, static_cast<char*>(context->workspace));
+    backend->run(steps[i], cores, static_cast<char*>(context->workspace));
   }
   return HS_OK;
 }

@@ -9,7 +9,7 @@ extern "C" {
 
 #define HS_API __attribute__((visibility("default")))
 
-enum hs_isa { HS_AVX2, HS_AVX512, HS_AVX512_VNNI };
+enum hs_isa { HS_AVX2, HS_AVX2_VNNI, HS_AVX512, HS_AVX512_VNNI };
 enum hs_type { HS_FLOAT32, HS_FLOAT16 };
 enum hs_function { HS_LINEAR, HS_LEAKY, HS_RELU6, HS_LOGISTIC, HS_SWISH, HS_MISH };
 
@@ -68,6 +68,14 @@ typedef struct {
   hs_activation after;  // linear, or leaky if there is a residual
 } hs_conv;
 
+// Three packed convolutions in a row, of which the first and the last may be left zero. The images
+// between them give only their sizes, and only the last may have a residual.
+typedef struct {
+  hs_conv expand;     // pointwise, HS_NARROW
+  hs_conv depthwise;  // 3x3 or 5x5, with a stride of 1 or 2
+  hs_conv project;    // pointwise, HS_NARROW
+} hs_bottleneck;
+
 typedef struct {
   hs_image input, gradient;
   hs_window window;
@@ -120,6 +128,7 @@ enum hs_operation {
   HS_NORM,             // hs_norm
   HS_NORM_SUMS,        // hs_norm: from `input` and `gradient` to `weight_grad` and `bias_grad`
   HS_NORM_BACKWARD,    // hs_norm, after HS_NORM_SUMS
+  HS_BOTTLENECK,       // hs_bottleneck
 };
 
 typedef struct {
@@ -134,7 +143,7 @@ typedef struct {
 } hs_context;
 
 // Raised with every change to this file, so that a stale build is noticed.
-#define HS_VERSION 1
+#define HS_VERSION 2
 HS_API int32_t hs_version(void);
 
 HS_API int32_t hs_supports(int32_t isa);

@@ -102,9 +102,14 @@ HS_INLINE Ints interleave_int16(Ints a, Ints b) {
 }
 
 // Assembly, because GCC spills sums that pass through the intrinsics' casts.
+template <bool Vnni>
 HS_INLINE void add_pair_products(Ints& sum, Ints a, Ints b) {
-  Ints product;
-  asm("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0" : "+x"(sum), "=&x"(product) : "x"(a), "x"(b));
+  if constexpr (Vnni && kBuildsAvxVnni) {
+    asm("%{vex%} vpdpwssd %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
+  } else {
+    Ints product;
+    asm("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0" : "+x"(sum), "=&x"(product) : "x"(a), "x"(b));
+  }
 }
 
 // Lane i of the result is the sum of v[i].

@@ -1,5 +1,107 @@
-#include "avx512.h"
-// The kernels need the primitives first.
+// The vector primitives for AVX-512, and the kernels built on them. avx2.cpp describes each.
+#include <immintrin.h>
+
+#include "../kernels/common.h"
+
+namespace {
+
+constexpr int kLanes = 16;
+constexpr int kTileRows = 14;  // 28 sums, 2 weight vectors, a broadcast and a product: 32 registers
+
+using Floats = float __attribute__((vector_size(64)));
+using Ints = int32_t __attribute__((vector_size(64)));
+
+struct Lanes {
+  explicit Lanes(int n) : mask((1u << min(n, kLanes)) - 1) {}
+  __mmask16 mask;
+};
+
+HS_INLINE Floats broadcast(float x) { return _mm512_set1_ps(x); }
+HS_INLINE Ints broadcast(int32_t x) { return Ints(_mm512_set1_epi32(x)); }
+HS_INLINE Floats load(const float* p) { return _mm512_loadu_ps(p); }
+HS_INLINE Floats load(const Half* p) {
+  return _mm512_cvtph_ps(_mm256_loadu_si256(reinterpret_cast<const __m256i*>(p)));
+}
+HS_INLINE void store(float* p, Floats x) { _mm512_storeu_ps(p, x); }
+
+HS_INLINE Floats load(const float* p, Lanes lanes) { return _mm512_maskz_loadu_ps(lanes.mask, p); }
+HS_INLINE Floats load(const Half* p, Lanes lanes) {
+  return _mm512_cvtph_ps(_mm256_maskz_loadu_epi16(lanes.mask, p));
+}
+HS_INLINE void store(float* p, Floats x, Lanes lanes) { _mm512_mask_storeu_ps(p, lanes.mask, x); }
+HS_INLINE void store(Half* p, Floats x, Lanes lanes) {
+  _mm256_mask_storeu_epi16(p, lanes.mask, _mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
+}
+
+HS_INLINE Ints load(const uint8_t* p) {
+  return Ints(_mm512_cvtepu8_epi32(_mm_loadu_si128(reinterpret_cast<const __m128i*>(p))));
+}
+HS_INLINE void store(uint8_t* p, Ints x, Lanes lanes) {
+  _mm_mask_storeu_epi8(p, lanes.mask, _mm512_cvtepi32_epi8(__m512i(x)));
+}
+
+HS_INLINE Floats max(Floats a, Floats b) { return _mm512_max_ps(a, b); }
+HS_INLINE Floats min(Floats a, Floats b) { return _mm512_min_ps(a, b); }
+HS_INLINE Floats sqrt(Floats x) { return _mm512_sqrt_ps(x); }
+HS_INLINE bool any(Ints condition) { return _mm512_movepi32_mask(__m512i(condition)); }
+HS_INLINE Ints round_to_int(Floats x) { return Ints(_mm512_cvtps_epi32(x)); }
+
+HS_INLINE Ints concatenate_int16(Ints a, Ints b) {
+  return Ints(_mm512_permutexvar_epi64(_mm512_setr_epi64(0, 2, 4, 6, 1, 3, 5, 7),
+                                       _mm512_packs_epi32(__m512i(a), __m512i(b))));
+}
+
+HS_INLINE Ints interleave_int16(Ints a, Ints b) {
+  return Ints(_mm512_mask_blend_epi16(0xaaaaaaaa, __m512i(a), __m512i(b << 16)));
+}
+
+template <bool Vnni>
+HS_INLINE void add_pair_products(Ints& sum, Ints a, Ints b) {
+  if constexpr (Vnni) {
+    asm("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+  } else {
+    Ints product;
+    asm("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0" : "+v"(sum), "=&v"(product) : "v"(a), "v"(b));
+  }
+}
+
+// The even lanes of a, then those of b; and the odd ones.
+HS_INLINE Floats evens(Floats a, Floats b) {
+  const Ints order = {0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30};
+  return _mm512_permutex2var_ps(a, __m512i(order), b);
+}
+HS_INLINE Floats odds(Floats a, Floats b) {
+  const Ints order = {1, 3, 5, 7, 9, 11, 13, 15, 17, 19, 21, 23, 25, 27, 29, 31};
+  return _mm512_permutex2var_ps(a, __m512i(order), b);
+}
+
+HS_INLINE Floats sum_each(const Floats (&v)[kLanes]) {
+  const auto fold = [](Floats a, Floats b) { return evens(a, b) + odds(a, b); };
+  Floats quarter[4];
+  HS_UNROLL
+  for (int i = 0; i < 4; ++i) {
+    quarter[i] = fold(fold(v[4 * i], v[4 * i + 1]), fold(v[4 * i + 2], v[4 * i + 3]));
+  }
+  return fold(fold(quarter[0], quarter[1]), fold(quarter[2], quarter[3]));
+}
+
+// Each round rotates the eight bits of (row, lane) by one place.
+HS_INLINE void transpose(Floats (&v)[kLanes]) {
+  HS_UNROLL
+  for (int round = 0; round < 4; ++round) {
+    Floats t[kLanes];
+    HS_UNROLL
+    for (int i = 0; i < kLanes / 2; ++i) {
+      t[i] = evens(v[2 * i], v[2 * i + 1]);
+      t[i + kLanes / 2] = odds(v[2 * i], v[2 * i + 1]);
+    }
+    HS_UNROLL
+    for (int i = 0; i < kLanes; ++i) v[i] = t[i];
+  }
+}
+
+}  // namespace
+
 #include "../kernels/dispatch.h"
 
 const Backend avx512_backend = {packed_bytes, workspace_bytes, run};

@@ -8,6 +8,10 @@
 
 #include "../backend.h"
 
+#ifdef __SANITIZE_ADDRESS__
+#include <sanitizer/asan_interface.h>
+#endif
+
 #define HS_INLINE inline __attribute__((always_inline))
 #define HS_LAMBDA __attribute__((always_inline))
 #define HS_LIKELY(condition) __builtin_expect(!!(condition), 1)
@@ -89,6 +93,14 @@ class Arena {
   T* take(Size count) {
     T* part = base_ ? reinterpret_cast<T*>(base_ + used_) : nullptr;
     used_ += round_up(count * sizeof(T), kCacheLine);
+#ifdef __SANITIZE_ADDRESS__
+    // To the sanitizer a workspace is one block, unless its parts are fenced.
+    used_ += kCacheLine;
+    if (part) {
+      ASAN_POISON_MEMORY_REGION(part, base_ + used_ - reinterpret_cast<char*>(part));
+      ASAN_UNPOISON_MEMORY_REGION(part, count * sizeof(T));
+    }
+#endif
     return part;
   }
 

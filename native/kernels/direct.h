@@ -24,9 +24,9 @@ inline void quantize_patches(const Patches& patches, Range rows, Blocks blocks, 
 }
 
 struct DirectScratch {
-  DirectScratch(Arena& arena, int rows, Blocks blocks)
+  DirectScratch(Arena& arena, int rows, Blocks blocks, bool vnni)
       : values(arena.take<float>(kLanes * kPatchStride)),
-        matrix(arena, 1, rows, blocks),
+        matrix(arena, 1, rows, blocks, vnni),
         products(arena.take<float>(Size{rows} * kPanel)) {}
   float* values;
   RowMatrices matrix;
@@ -36,13 +36,16 @@ struct DirectScratch {
 // Forward, and the transpose of a pointwise convolution.
 class DirectConv {
  public:
-  DirectConv(const hs_conv& conv, int threads)
+  DirectConv(const hs_conv& conv, Cores cores)
       : conv_(conv),
+        vnni_(cores.vnni),
         weights_(conv),
-        grid_(conv.groups, pixels(conv.output), most_rows(), weights_.columns, threads) {}
+        grid_(conv.groups, pixels(conv.output), most_rows(), weights_.columns, cores.threads) {}
 
   int tasks() const { return grid_.tasks(); }
-  DirectScratch scratch(Arena& arena) const { return {arena, grid_.block_rows(), weights_.blocks}; }
+  DirectScratch scratch(Arena& arena) const {
+    return {arena, grid_.block_rows(), weights_.blocks, vnni_};
+  }
 
   void run(int index, const DirectScratch& scratch) const {
     const TaskGrid::Task task = grid_[index];
@@ -85,6 +88,7 @@ class DirectConv {
   }
 
   hs_conv conv_;
+  bool vnni_;
   PackedWeights weights_;
   TaskGrid grid_;
 };
@@ -98,12 +102,12 @@ class ScatterConv {
     float* sums;  // [row of the band][column][kPanel]
   };
 
-  ScatterConv(const hs_conv& conv, int threads) : conv_(conv), weights_(conv) {
+  ScatterConv(const hs_conv& conv, Cores cores) : conv_(conv), vnni_(cores.vnni), weights_(conv) {
     const hs_window& w = conv.window;
     const int images = conv.groups * conv.output.batch;
     const int lines = max(3, 256 / conv.input.width) * w.stride[0];
     bands_ = divide_up(conv.output.height, lines);
-    ranges_ = images * bands_ < 2 * threads ? min(weights_.panels, threads) : 1;
+    ranges_ = images * bands_ < 2 * cores.threads ? min(weights_.panels, cores.threads) : 1;
     band_height_ = divide_up(conv.output.height, bands_);
     reach_ = (w.kernel[0] - 1) * w.dilation[0];
   }
@@ -113,7 +117,7 @@ class ScatterConv {
   Scratch scratch(Arena& arena) const {
     const int lines =
         min(conv_.input.height, divide_up(band_height_ + reach_, conv_.window.stride[0]));
-    return {{arena, lines * conv_.input.width, weights_.blocks},
+    return {{arena, lines * conv_.input.width, weights_.blocks, vnni_},
             arena.take<float>(Size{band_height_} * conv_.output.width * kPanel)};
   }
 
@@ -174,6 +178,7 @@ class ScatterConv {
   }
 
   hs_conv conv_;
+  bool vnni_;
   PackedWeights weights_;
   int bands_, ranges_, band_height_, reach_;
 };

@@ -1,6 +1,7 @@
 // From a step to the kernels that do it. Included after an instruction set's primitives.
 #pragma once
 
+#include "bottleneck.h"
 #include "depthwise.h"
 #include "direct.h"
 #include "narrow.h"
@@ -15,8 +16,8 @@ namespace {
 // Runs a step's kernels or, when only measuring, finds the workspace that they need.
 class Launcher {
  public:
-  Launcher(int threads, char* workspace, bool measuring)
-      : threads_(threads), workspace_(workspace), arena_(workspace), measuring_(measuring) {}
+  Launcher(Cores cores, char* workspace, bool measuring)
+      : cores_(cores), workspace_(workspace), arena_(workspace), measuring_(measuring) {}
 
   Size bytes() const { return arena_.used() + scratch_; }
 
@@ -26,18 +27,21 @@ class Launcher {
         return pack(*static_cast<const hs_conv*>(step.arguments));
       case HS_CONVOLVE:
         return convolve(*static_cast<const hs_conv*>(step.arguments));
+      case HS_BOTTLENECK:
+        return start(
+            Bottleneck(*static_cast<const hs_bottleneck*>(step.arguments), cores_.threads));
       case HS_WEIGHT_GRAD:
         return weight_grad(*static_cast<const hs_weight_grad*>(step.arguments));
       case HS_POOL:
-        return start(Pool(*static_cast<const hs_pool*>(step.arguments), threads_));
+        return start(Pool(*static_cast<const hs_pool*>(step.arguments), cores_.threads));
       case HS_POOL_BACKWARD:
-        return start(PoolBackward(*static_cast<const hs_pool*>(step.arguments), threads_));
+        return start(PoolBackward(*static_cast<const hs_pool*>(step.arguments), cores_.threads));
       case HS_MAP:
-        return start(Map(*static_cast<const hs_map*>(step.arguments), threads_));
+        return start(Map(*static_cast<const hs_map*>(step.arguments), cores_.threads));
       case HS_TO_PLANES:
-        return start(ToPlanes(*static_cast<const hs_map*>(step.arguments), threads_));
+        return start(ToPlanes(*static_cast<const hs_map*>(step.arguments), cores_.threads));
       default:
-        const BatchNorm norm(*static_cast<const hs_norm*>(step.arguments), threads_);
+        const BatchNorm norm(*static_cast<const hs_norm*>(step.arguments), cores_.threads);
         char* buffers = arena_.take<char>(norm.workspace_bytes());
         if (!measuring_) norm.run(step.operation, buffers);
     }
@@ -47,9 +51,9 @@ class Launcher {
   template <class Kernel>
   void start(const Kernel& kernel) {
     if (measuring_) {
-      scratch_ = max(scratch_, scratch_bytes(kernel) * threads_);
+      scratch_ = max(scratch_, scratch_bytes(kernel) * cores_.threads);
     } else {
-      run_tasks(kernel, threads_, workspace_ + arena_.used());
+      run_tasks(kernel, cores_.threads, workspace_ + arena_.used());
     }
   }
 
@@ -64,38 +68,36 @@ class Launcher {
     }
     switch (conv.algorithm) {
       case HS_WINOGRAD_2:
-        return start(WinogradConv<Winograd2>(conv, threads_));
+        return start(WinogradConv<Winograd2>(conv, cores_));
       case HS_WINOGRAD_4:
-        return start(WinogradConv<Winograd4>(conv, threads_));
+        return start(WinogradConv<Winograd4>(conv, cores_));
       case HS_NARROW:
-        return start(NarrowConv(conv, threads_));
+        return start(NarrowConv(conv, cores_.threads));
       case HS_DEPTHWISE:
-        return start(DepthwiseConv(conv, threads_));
+        return start(DepthwiseConv(conv, cores_.threads));
       default:
-        if (conv.transposed && !is_pointwise(conv.window))
-          return start(ScatterConv(conv, threads_));
-        return start(DirectConv(conv, threads_));
+        if (conv.transposed && !is_pointwise(conv.window)) return start(ScatterConv(conv, cores_));
+        return start(DirectConv(conv, cores_));
     }
   }
 
   void weight_grad(const hs_weight_grad& grad) {
     switch (grad.algorithm) {
       case HS_WINOGRAD_2:
-        return sum_in_parts<WeightGrad<WinogradSource<Winograd2>>>(grad);
+        return sum_in_parts(grad, WeightGrad<WinogradSource<Winograd2>>(grad, cores_));
       case HS_WINOGRAD_4:
-        return sum_in_parts<WeightGrad<WinogradSource<Winograd4>>>(grad);
+        return sum_in_parts(grad, WeightGrad<WinogradSource<Winograd4>>(grad, cores_));
       case HS_NARROW:
-        return sum_in_parts<NarrowWeightGrad>(grad);
+        return sum_in_parts(grad, NarrowWeightGrad(grad, cores_.threads));
       case HS_DEPTHWISE:
-        return sum_in_parts<DepthwiseWeightGrad>(grad);
+        return sum_in_parts(grad, DepthwiseWeightGrad(grad, cores_.threads));
       default:
-        return sum_in_parts<WeightGrad<DirectSource>>(grad);
+        return sum_in_parts(grad, WeightGrad<DirectSource>(grad, cores_));
     }
   }
 
   template <class Kernel>
-  void sum_in_parts(const hs_weight_grad& grad) {
-    const Kernel kernel(grad, threads_);
+  void sum_in_parts(const hs_weight_grad& grad, const Kernel& kernel) {
     const Size size =
         Size{grad.gradient.channels} * taps(grad.window) * (grad.input.channels / grad.groups);
     const PartialSums sums{grad.result, arena_.take<float>((kernel.parts() - 1) * size), size,
@@ -104,21 +106,21 @@ class Launcher {
     if (sums.parts > 1) start(sums);
   }
 
-  int threads_;
+  Cores cores_;
   char* workspace_;
   Arena arena_;
   bool measuring_;
   Size scratch_ = 0;
 };
 
-Size workspace_bytes(const hs_step& step, int threads) {
-  Launcher launcher(threads, nullptr, true);
+Size workspace_bytes(const hs_step& step, Cores cores) {
+  Launcher launcher(cores, nullptr, true);
   launcher.launch(step);
   return launcher.bytes();
 }
 
-void run(const hs_step& step, int threads, char* workspace) {
-  Launcher(threads, workspace, false).launch(step);
+void run(const hs_step& step, Cores cores, char* workspace) {
+  Launcher(cores, workspace, false).launch(step);
 }
 
 }  // namespace

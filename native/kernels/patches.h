@@ -8,10 +8,6 @@ namespace {
 
 constexpr hs_window kPointwise = {{1, 1}, {1, 1}, {0, 0}, {1, 1}};
 
-inline bool is_pointwise(const hs_window& w) {
-  return taps(w) == 1 && w.stride[0] * w.stride[1] == 1 && w.padding[0] + w.padding[1] == 0;
-}
-
 // Copies `count` values, then zeros to the end of that vector.
 template <class T>
 HS_INLINE void widen(const T* source, int count, float* out) {

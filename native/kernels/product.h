@@ -59,7 +59,7 @@ struct Tile {
   Size ahead_step;
 };
 
-template <Layout Form, int Height, int Vectors>
+template <Layout Form, bool Vnni, int Height, int Vectors>
 void multiply_tile(const Tile& tile) {
   constexpr int kRowStride = Form == Layout::kChunked ? kLanes : 1;
   Ints sums[Height][Vectors] = {};
@@ -78,7 +78,7 @@ void multiply_tile(const Tile& tile) {
         for (int r = 0; r < Height; ++r) {
           const Ints row = broadcast(a[r * kRowStride]);
           HS_UNROLL
-          for (int v = 0; v < Vectors; ++v) add_pair_products(sums[r][v], row, columns[v]);
+          for (int v = 0; v < Vectors; ++v) add_pair_products<Vnni>(sums[r][v], row, columns[v]);
         }
         a += Form == Layout::kChunked ? 1 : stride;
         b += 2;
@@ -109,8 +109,10 @@ void multiply_tile(const Tile& tile) {
 
 template <Layout Form, int... Heights>
 struct TileTable {
-  static constexpr void (*entries[2][sizeof...(Heights)])(const Tile&) = {
-      {multiply_tile<Form, Heights, 1>...}, {multiply_tile<Form, Heights, 2>...}};
+  // [VNNI][vectors - 1][height - 1]
+  static constexpr void (*entries[2][2][sizeof...(Heights)])(const Tile&) = {
+      {{multiply_tile<Form, false, Heights, 1>...}, {multiply_tile<Form, false, Heights, 2>...}},
+      {{multiply_tile<Form, true, Heights, 1>...}, {multiply_tile<Form, true, Heights, 2>...}}};
 };
 template <Layout Form, int... Heights>
 constexpr auto tile_table() {
@@ -150,9 +152,9 @@ class Lookahead {
 // result[count][kPanel] = (or +=) rows x the first `columns` columns of one segment.
 // Segments are used in the order they are stored, so the next one is fetched meanwhile.
 template <Layout Form>
-HS_INLINE void multiply(Rows rows, int count, const int32_t* segment, int depth, int columns,
-                        float* result, bool add, Lookahead* lookahead = nullptr) {
-  const auto& kernels = decltype(tile_table<Form>())::entries[columns > kLanes];
+HS_INLINE void multiply(bool vnni, Rows rows, int count, const int32_t* segment, int depth,
+                        int columns, float* result, bool add, Lookahead* lookahead = nullptr) {
+  const auto& kernels = decltype(tile_table<Form>())::entries[vnni][columns > kLanes];
   const int pairs = round_up(depth, 4) / 2;
   const int tiles = (count + kTileRows - 1) / kTileRows;
   const int height = count / tiles, taller = count % tiles;
@@ -173,8 +175,9 @@ HS_INLINE void multiply(Rows rows, int count, const int32_t* segment, int depth,
 // Quantized rows of `positions` matrices: [position][chunk][row][kLanes pairs].
 class RowMatrices {
  public:
-  RowMatrices(Arena& arena, int positions, int capacity, Blocks blocks)
+  RowMatrices(Arena& arena, int positions, int capacity, Blocks blocks, bool vnni)
       : blocks_(blocks),
+        vnni_(vnni),
         capacity_(capacity),
         // Odd numbers of cache lines, so that strided accesses spread over the cache's sets.
         chunk_stride_((divide_up(capacity * kLanes, 16) | 1) * 16),
@@ -200,7 +203,7 @@ class RowMatrices {
       const int depth = blocks_[block].size();
       const Rows left{pairs(position, block, rows.begin), scales(position, block, rows.begin),
                       chunk_stride_};
-      multiply<Layout::kChunked>(left, rows.size(), panel, depth, columns, result, block > 0,
+      multiply<Layout::kChunked>(vnni_, left, rows.size(), panel, depth, columns, result, block > 0,
                                  lookahead);
       panel += Segment::words(depth);
     }
@@ -216,6 +219,7 @@ class RowMatrices {
   }
 
   Blocks blocks_;
+  bool vnni_;
   int capacity_;
   Size chunk_stride_, position_stride_;
   int32_t* pairs_;

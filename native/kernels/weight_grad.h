@@ -102,13 +102,13 @@ class WeightGrad {
     float* products;    // [position][filter][kPanel]
   };
 
-  WeightGrad(const hs_weight_grad& grad, int threads) : grad_(grad) {
+  WeightGrad(const hs_weight_grad& grad, Cores cores) : grad_(grad), vnni_(cores.vnni) {
     const Source source = source_of(0);
     terms_ = source.terms(), columns_ = source.columns();
     filters_ = grad.gradient.channels / grad.groups;
     // Splitting the filters makes every task read the input. Splitting the terms makes every
     // task write a whole result.
-    const int wanted = divide_up(threads, grad.groups);
+    const int wanted = divide_up(cores.threads, grad.groups);
     parts_ = max(1, min(wanted, Size{terms_} * kPositions / (8 * filters_)));
     while (wanted % parts_) --parts_;
     ranges_ = min(wanted / parts_, divide_up(filters_, kLanes));
@@ -239,9 +239,9 @@ class WeightGrad {
       for (int block = 0; block < terms.blocks; ++block) {
         const int32_t* gradient = gradient_at(scratch, terms, position, block);
         const Rows rows{gradient + kFilters, reinterpret_cast<const float*>(gradient), kFilters};
-        multiply<Layout::kByPair>(rows, filters, input_at(scratch, terms, panel, position, block),
-                                  terms[block].size(), columns,
-                                  scratch.products + position * kProductStride, block > 0);
+        multiply<Layout::kByPair>(
+            vnni_, rows, filters, input_at(scratch, terms, panel, position, block),
+            terms[block].size(), columns, scratch.products + position * kProductStride, block > 0);
       }
     }
     for (int row = 0; row < filters; ++row) {
@@ -253,6 +253,7 @@ class WeightGrad {
   }
 
   hs_weight_grad grad_;
+  bool vnni_;
   int terms_, columns_, filters_, parts_, ranges_, round_;
 };
 

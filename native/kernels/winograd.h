@@ -18,18 +18,19 @@ class WinogradConv {
     float* products;  // [position][tile][kPanel]
   };
 
-  WinogradConv(const hs_conv& conv, int threads)
+  WinogradConv(const hs_conv& conv, Cores cores)
       : conv_(conv),
+        vnni_(cores.vnni),
         weights_(conv),
         tiling_(unpooled(conv)),
-        grid_(conv.groups, tiling_.count, most_tiles(), weights_.columns, threads),
+        grid_(conv.groups, tiling_.count, most_tiles(), weights_.columns, cores.threads),
         product_stride_(grid_.block_rows() * kPanel + 16) {}
 
   int tasks() const { return grid_.tasks(); }
 
   Scratch scratch(Arena& arena) const {
     return {arena.take<float>(kPositions * kValueStride),
-            RowMatrices(arena, kPositions, grid_.block_rows(), weights_.blocks),
+            RowMatrices(arena, kPositions, grid_.block_rows(), weights_.blocks, vnni_),
             arena.take<float>(kPositions * product_stride_)};
   }
 
@@ -147,6 +148,7 @@ class WinogradConv {
   }
 
   hs_conv conv_;
+  bool vnni_;
   PackedWeights weights_;
   Tiling<kOut> tiling_;
   TaskGrid grid_;

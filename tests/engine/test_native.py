@@ -88,6 +88,33 @@ def test_any_network_passes_the_check_of_each_layer(text, batch):
     assert [each.shape for each in engine(x)] == [each.shape for each in net(x)]
 
 
+@st.composite
+def bottleneck(draw):
+    activations = st.sampled_from(["leaky", "linear", "relu6", "swish", "relu"])
+    thin, wide = draw(st.integers(2, 32)), draw(st.integers(2, 70))
+    size, stride = draw(st.sampled_from([3, 5])), draw(st.integers(1, 2))
+    expands, projects = draw(st.sampled_from([(True, True), (True, False), (False, True)]))
+    text = conv(thin if expands else wide)
+    text += conv(wide, 1, draw(activations)) if expands else ""
+    text += conv(wide, size, draw(activations), f"groups={wide} stride={stride}")
+    text += conv(thin, 1, draw(activations)) if projects else ""
+    if expands and projects and stride == 1 and draw(st.booleans()):
+        text += "[shortcut] from=-4 activation=leaky "
+    return text + draw(st.sampled_from(["[upsample] stride=2"] + [""] * ("shortcut" not in text)))
+
+
+@pytest.mark.parametrize("isa", library.supported_isas())
+@given(bottleneck(), st.tuples(st.integers(1, 3), st.integers(1, 40), st.integers(1, 40)))
+def test_a_bottleneck_runs_as_one_step(isa, text, size):
+    net = network(cfg(text))
+    with library.using_isa(isa):
+        engine = compile_without_fallback(net)
+    x, stored = torch.rand(size[0], 3, *size[1:]), []
+    engine._trace(x, lambda name, _: stored.append(name))
+    assert len(stored) == 2 + ("upsample" in text)
+    assert worst_error(engine, net, x) < 2e-3
+
+
 def test_a_later_call_leaves_earlier_results_alone():
     engine = compile_without_fallback(network(cfg(TANGLE)))
     (first,) = engine(torch.rand(1, 3, 16, 16))

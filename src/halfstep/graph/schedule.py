@@ -20,6 +20,8 @@ class Step:
     after: Activation = LINEAR
     pooled: bool = False
     """Whether the 2x2 maximum named `output` was then taken. Only the CPU engine fuses that."""
+    before: tuple["Step", ...] = ()
+    """Convolutions that the CPU engine runs between the node's input and the node, unstored."""
     frees: tuple[str, ...] = ()
     """Values that no later step reads. Never an input or an output of the graph."""
 

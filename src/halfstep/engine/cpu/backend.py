@@ -9,8 +9,9 @@ from typing import TypeVar
 import torch
 from torch import Tensor, nn
 
-from halfstep.engine.cpu.fusion import fused_schedule
-from halfstep.engine.cpu.products import pack_products
+from halfstep.engine.cpu.bottlenecks import with_bottlenecks
+from halfstep.engine.cpu.fusion import fused_schedule, with_pooling
+from halfstep.engine.cpu.products import native_geometries, pack_products
 from halfstep.engine.cpu.program import Blueprint, Program, Visit
 from halfstep.graph.graph import Graph
 from halfstep.graph.opaque import Opaque
@@ -37,11 +38,13 @@ class CpuBackend:
         modules: Mapping[str, nn.Module],
     ) -> None:
         """`types` gives each node's storage, and `integer` the products that may use int16."""
-        products = pack_products(graph, tensors, integer)
         exact = [*graph.inputs, *schedule(graph, lambda *_: False).outputs]
         stored = dict(types) | dict.fromkeys(exact, torch.float32)
 
-        order = fused_schedule(graph, products, stored)
+        geometries = native_geometries(graph, integer)
+        order = with_bottlenecks(fused_schedule(graph, geometries, stored), geometries)
+        products = pack_products(graph, order, geometries, tensors)
+        order = with_pooling(order, products)
         values = [*graph.inputs, *(step.output for step in order.steps)]
         self._blueprint = Blueprint(
             graph,

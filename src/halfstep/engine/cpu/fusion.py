@@ -1,7 +1,7 @@
 """What the native convolutions can do to their results before they store them."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 
 import torch
@@ -17,8 +17,10 @@ _POOLING = (Algorithm.WINOGRAD_2, Algorithm.WINOGRAD_4, Algorithm.NARROW)
 
 
 def fused_schedule(
-    graph: Graph, products: Mapping[str, Product], types: Mapping[str, torch.dtype]
+    graph: Graph, products: Collection[str], types: Mapping[str, torch.dtype]
 ) -> Schedule:
+    """With activations and residual sums inside the named products."""
+
     def may_fuse(host: Node, node: Node) -> bool:
         if host.name not in products or not isinstance(host.op, Conv):
             return False
@@ -31,7 +33,10 @@ def fused_schedule(
             and all(types[name] == types[node.name] for name in others)
         )
 
-    order = schedule(graph, may_fuse)
+    return schedule(graph, may_fuse)
+
+
+def with_pooling(order: Schedule, products: Mapping[str, Product]) -> Schedule:
     readers = Counter([*order.outputs, *(name for step in order.steps for name in step.reads)])
     steps: list[Step] = []
     for step in order.steps:

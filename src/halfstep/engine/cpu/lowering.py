@@ -20,12 +20,14 @@ def image(view: Tensor) -> abi.Image:
     return abi.image(view, pitch=view.stride(3))
 
 
-def lower(step: Step, views: Mapping[str, Tensor], product: Product | None) -> list[Call] | None:
+def lower(
+    step: Step, views: Mapping[str, Tensor], products: Mapping[str, Product]
+) -> list[Call] | None:
     """None if PyTorch has to run the step. No calls if the arena's layout already does its work."""
     op, output = step.node.op, views[step.output]
     inputs = [views[name] for name in step.node.inputs]
-    if product:
-        return [_convolve(step, views, product)]
+    if step.node.name in products:
+        return [_convolve(step, views, products)]
     if any(view.dim() != 4 or view.dtype not in abi.TYPES for view in (*inputs, output)):
         return None
     x = inputs[0]
@@ -56,16 +58,30 @@ def _alike(a: Tensor, b: Tensor) -> bool:
     return a.shape == b.shape and a.dtype == b.dtype
 
 
-def _convolve(step: Step, views: Mapping[str, Tensor], product: Product) -> Call:
-    call = abi.Conv.from_buffer_copy(product.call)
-    call.input, call.output = image(views[step.node.inputs[0]]), image(views[step.output])
-    call.pooled = step.pooled
-    after = abi.activation(step.after.function, step.after.slope)
-    if step.residual is not None:
-        call.residual, call.after = image(views[step.residual]), after
-    elif step.after != ops.LINEAR:
-        call.activation = after
-    return Operation.CONVOLVE, call
+def _convolve(step: Step, views: Mapping[str, Tensor], products: Mapping[str, Product]) -> Call:
+    stages, x = [], image(views[step.node.inputs[0]])
+    for each in (*step.before, step):
+        call = abi.Conv.from_buffer_copy(products[each.node.name].call)
+        call.input, call.pooled = x, each.pooled
+        call.output = x = image(views[step.output]) if each is step else _unstored_result(call)
+        after = abi.activation(each.after.function, each.after.slope)
+        if each.residual is not None:
+            call.residual, call.after = image(views[each.residual]), after
+        elif each.after != ops.LINEAR:
+            call.activation = after
+        stages.append(call)
+    if not step.before:
+        return Operation.CONVOLVE, call
+    if stages[0].algorithm == abi.Algorithm.DEPTHWISE:
+        stages.insert(0, abi.Conv())
+    return Operation.BOTTLENECK, abi.Bottleneck(*stages)
+
+
+def _unstored_result(call: abi.Conv) -> abi.Image:
+    x, w, filters = call.input, call.window, call.output.channels
+    sides = zip((x.height, x.width), w.padding, w.kernel, w.stride, strict=True)
+    size = [(side + 2 * padding - kernel) // stride + 1 for side, padding, kernel, stride in sides]
+    return abi.Image(None, x.type, x.batch, *size, filters, filters)
 
 
 def _pool(pooling: Pooling, x: Tensor, output: Tensor, mean: bool) -> Call:

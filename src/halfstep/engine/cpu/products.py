@@ -8,6 +8,7 @@ from torch import Tensor
 
 from halfstep.graph.graph import Graph, Node, Op, Shape
 from halfstep.graph.ops import Conv, Linear
+from halfstep.graph.schedule import Schedule
 from halfstep.kernels.cpu import abi, library
 from halfstep.kernels.cpu.tuning import Tuner
 from halfstep.kernels.geometry import Geometry
@@ -21,16 +22,31 @@ class Product:
     """The memory that `call` points to."""
 
 
+def native_geometries(graph: Graph, names: Collection[str]) -> dict[str, Geometry]:
+    """Of those of the named nodes that the library can run."""
+    shapes = graph.shapes()
+    return {
+        node.name: geometry
+        for node in graph.needed_for(graph.outputs)
+        if node.name in names and (geometry := _geometry(node.op, shapes[node.inputs[0]]))
+    }
+
+
 def pack_products(
-    graph: Graph, tensors: Mapping[str, Tensor], names: Collection[str]
+    graph: Graph, order: Schedule, geometries: Mapping[str, Geometry], tensors: Mapping[str, Tensor]
 ) -> dict[str, Product]:
-    """Those of the named nodes that the library can run. They then run at any input size."""
+    """They then run at any input size."""
+    joined = {
+        each.node.name for step in order.steps if step.before for each in (*step.before, step)
+    }
     shapes, tuner, chosen = graph.shapes(), Tuner(), []
     # All timing comes first, so that its trial weights are gone before the real ones are made.
-    for node in graph.needed_for(graph.outputs):
-        if node.name in names and (geometry := _geometry(node.op, shapes[node.inputs[0]])):
+    for node in graph.nodes:
+        if g := geometries.get(node.name):
             shape = (1, *shapes[node.inputs[0]])
-            chosen.append((node, geometry, shape, tuner.algorithm(geometry, shape)))
+            narrow = node.name in joined and g.groups == 1
+            algorithm = abi.Algorithm.NARROW if narrow else tuner.algorithm(g, shape)
+            chosen.append((node, g, shape, algorithm))
     tuner.save()
     # Packing makes a passing copy, which for the largest should not come on top of all the rest.
     chosen.sort(key=lambda each: -each[1].channels * each[1].filters)

@@ -87,7 +87,7 @@ class Program:
         return library.Steps(calls, self._blueprint.isa)
 
     def _lower(self, step: Step) -> list[Call] | None:
-        return lower(step, self._views, self._blueprint.products.get(step.node.name))
+        return lower(step, self._views, self._blueprint.products)
 
     def _direct_readers(self, planar: bool) -> list[abi.Conv]:
         """The convolutions that read the caller's own tensor, if nothing else reads the input."""

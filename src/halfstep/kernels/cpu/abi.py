@@ -10,8 +10,8 @@ from torch import Tensor
 from halfstep.kernels.cpu.pages import in_huge_pages
 from halfstep.kernels.geometry import Geometry
 
-VERSION = 1
-ISAS = ("avx2", "avx512", "avx512-vnni")
+VERSION = 2
+ISAS = ("avx2", "avx2-vnni", "avx512", "avx512-vnni")
 TYPES = {torch.float32: 0, torch.float16: 1}
 FUNCTIONS = {"linear": 0, "leaky": 1, "relu6": 2, "logistic": 3, "swish": 4, "mish": 5}
 FAULTS = ("instruction set", "operation", "image", "window", "shape", "algorithm", "pointer")
@@ -37,6 +37,7 @@ class Operation(IntEnum):
     NORM = 8
     NORM_SUMS = 9
     NORM_BACKWARD = 10
+    BOTTLENECK = 11
 
 
 def _fields(kind: type, names: str) -> list[tuple[str, type]]:
@@ -65,6 +66,10 @@ class Conv(Structure):
         ("residual", Image),
         ("after", Activation),
     )
+
+
+class Bottleneck(Structure):
+    _fields_ = _fields(Conv, "expand depthwise project")
 
 
 class WeightGrad(Structure):

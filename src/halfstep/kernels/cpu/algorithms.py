@@ -67,6 +67,16 @@ def _float_algorithm(g: Geometry) -> Algorithm | None:
     return Algorithm.NARROW if first_layer or _is_thin(g, 8) else None
 
 
+def centres_bottleneck(g: Geometry) -> bool:
+    window = g.kernel in ((3, 3), (5, 5)) and g.stride in ((1, 1), (2, 2)) and g.dilation == (1, 1)
+    return _is_depthwise(g) and window
+
+
+def borders_bottleneck(g: Geometry) -> bool:
+    """Whether keeping the wide side in the cache saves more than int16 products would."""
+    return _is_thin(g, 32)
+
+
 def contenders(g: Geometry, shape: InputShape) -> list[Algorithm]:
     """For weights that are packed once: the algorithms worth timing, the likeliest first."""
     if algorithm := _float_algorithm(g):

@@ -1,6 +1,7 @@
 """Loading the native library, choosing its instruction set and running steps on it."""
 
 import ctypes
+import os
 import platform
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -63,7 +64,7 @@ def _best() -> Status:
     if not isas:
         return Status(None, "the int16 kernels need AVX2, which this CPU lacks")
     # A user who holds PyTorch to AVX2 means us as well.
-    isa = "avx2" if torch.backends.cpu.get_cpu_capability() == "AVX2" else isas[-1]
+    isa = "avx2" if os.environ.get("ATEN_CPU_CAPABILITY") == "avx2" else isas[-1]
     return Status(isa, f"native int16 kernels for {isa}")
 
 
@@ -107,13 +108,17 @@ class Steps:
         self._isa = _code(isa)
 
     def __call__(self) -> None:
-        # Each calling thread keeps one workspace: fresh memory would cost a page fault a page.
-        context = getattr(_thread, "context", None) or abi.Context()
-        context.isa, context.threads = self._isa, torch.get_num_threads()
-        while needed := _checked(_library().hs_run(context, self._steps, len(self._steps))):
-            _thread.workspace = abi.empty_bytes(needed)
-            context.workspace, context.workspace_bytes = _thread.workspace.data_ptr(), needed
-            _thread.context = context
+        _run(self._isa, self._steps, len(self._steps))
+
+
+def _run(isa: int, steps: object, count: int) -> None:
+    # Each calling thread keeps one workspace: fresh memory would cost a page fault a page.
+    context = getattr(_thread, "context", None) or abi.Context()
+    context.isa, context.threads = isa, torch.get_num_threads()
+    while needed := _library().hs_run(context, steps, count):
+        _thread.workspace = abi.empty_bytes(_checked(needed))
+        context.workspace, context.workspace_bytes = _thread.workspace.data_ptr(), needed
+        _thread.context = context
 
 
 def share(count: int, work: Callable[[int], None]) -> None:
@@ -122,7 +127,7 @@ def share(count: int, work: Callable[[int], None]) -> None:
 
 
 def run(operation: abi.Operation, arguments: Structure) -> None:
-    Steps([(operation, arguments)])()
+    _run(_code(None), abi.Step(operation, ctypes.addressof(arguments)), 1)
 
 
 def pack(
