@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from halfstep.errors import HalfstepWarning
 from halfstep.kernels import cpu
-from halfstep.kernels.cpu import algorithms, self_check
+from halfstep.kernels.cpu import algorithms, conv, self_check
 from halfstep.kernels.cpu.abi import Algorithm
 from halfstep.kernels.geometry import Geometry
 
@@ -22,14 +22,17 @@ SAME_3X3 = {"kernel": (3, 3), "padding": (1, 1)}
 @contextmanager
 def forcing(algorithm, threads=2):
     backward = Algorithm.DIRECT if algorithm == Algorithm.NARROW else algorithm
-    before = torch.get_num_threads()
+    rules = {
+        "forward": lambda *_: algorithm,
+        "input_grad": lambda g, _: algorithm if g == Geometry(g.channels, g.filters) else backward,
+        "weight_grad": lambda *_: algorithm,
+    }
+    before, cached = torch.get_num_threads(), [f"_{name}_call" for name in rules]
     torch.set_num_threads(threads)
     try:
-        with mock.patch.multiple(
-            algorithms,
-            forward=lambda *_: algorithm,
-            input_grad=lambda g, _: algorithm if g == Geometry(g.channels, g.filters) else backward,
-            weight_grad=lambda *_: algorithm,
+        with (
+            mock.patch.multiple(algorithms, **rules),
+            mock.patch.multiple(conv, **{name: getattr(conv, name).__wrapped__ for name in cached}),
         ):
             yield
     finally:

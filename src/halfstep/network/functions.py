@@ -115,3 +115,16 @@ def softmax(op: ops.Softmax, x: Tensor) -> Tensor:
 def in_layout_of(x: Tensor, result: Tensor) -> Tensor:
     channels_last = x.stride(1) == 1
     return result.contiguous(memory_format=torch.channels_last) if channels_last else result
+
+
+def dropout(op: ops.Dropout, x: Tensor) -> Tensor:
+    """On a CPU, PyTorch draws 64 bits for each value, on one thread. Here four share them."""
+    levels = 1 << 16
+    dropped = round(op.probability * levels)
+    if not x.is_cpu or torch.compiler.is_compiling() or not 0 < dropped < levels:
+        return F.dropout(x, op.probability)
+    gains = torch.empty_like(x)
+    bits = x.new_empty(-(-x.numel() // 4), dtype=torch.int64).random_(-(1 << 63), None)
+    draws = bits.view(torch.int16).as_strided(gains.shape, gains.stride())
+    gains.copy_((draws >= dropped - levels // 2).view(torch.uint8))
+    return x * gains.mul_(levels / (levels - dropped))

@@ -55,7 +55,7 @@ class Stateless(Layer):
             case maps.Crop():
                 return functions.crop(op, x, self.training)
             case ops.Dropout():
-                return F.dropout(x, op.probability, self.training)
+                return functions.dropout(op, x) if self.training else x
             case ops.Activation():
                 return activate(x, op)
             case ops.Softmax():

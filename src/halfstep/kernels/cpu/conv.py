@@ -4,6 +4,7 @@ Weights are packed on every call, so they cannot go stale. Results are channels-
 """
 
 from collections.abc import Sequence
+from functools import lru_cache
 
 import torch
 from torch import Tensor
@@ -11,6 +12,10 @@ from torch import Tensor
 from halfstep.kernels.cpu import abi, algorithms, library
 from halfstep.kernels.cpu.operators import define
 from halfstep.kernels.geometry import Geometry, Pair
+
+Shape = tuple[int, ...]
+Numbers = tuple[int, ...]
+"""A geometry, as an operator can take it."""
 
 
 def conv2d(
@@ -31,7 +36,7 @@ def conv2d_weight_grad(x: Tensor, grad: Tensor, geometry: Geometry) -> Tensor:
     return torch.ops.halfstep.conv2d_weight_grad.default(x, grad, _flatten(geometry))
 
 
-def _flatten(g: Geometry) -> tuple[int, ...]:
+def _flatten(g: Geometry) -> Numbers:
     return (g.channels, g.filters, *g.kernel, *g.stride, *g.padding, *g.dilation, g.groups)
 
 
@@ -39,7 +44,7 @@ def _geometry(n: Sequence[int]) -> Geometry:
     return Geometry(n[0], n[1], (n[2], n[3]), (n[4], n[5]), (n[6], n[7]), (n[8], n[9]), n[10])
 
 
-def _weight_shape(g: Geometry) -> tuple[int, ...]:
+def _weight_shape(g: Geometry) -> Shape:
     return (g.filters, g.channels // g.groups, *g.kernel)
 
 
@@ -73,60 +78,79 @@ def _new_weight_grad(x: Tensor, grad: Tensor, numbers: Sequence[int]) -> Tensor:
 
 
 def _convolve(
-    source: Tensor,
-    target: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    g: Geometry,
-    transposed: bool,
+    source: Tensor, target: Tensor, weight: Tensor, bias: Tensor | None, call: abi.Conv
 ) -> Tensor:
-    _require("weights of shape", weight.shape, _weight_shape(g))
-    _require("input channels", source.shape[1:2], [g.filters if transposed else g.channels])
-    if not target.numel():
-        return target
-    if transposed:
-        algorithm = algorithms.input_grad(g, target.shape)
+    call = abi.Conv.from_buffer_copy(call)
+    narrow = call.algorithm == abi.Algorithm.NARROW
+    if narrow and source.is_contiguous() and source.dtype in abi.TYPES:
+        call.planar = True
     else:
-        algorithm = algorithms.forward(g, source.shape)
-    planar = algorithm == abi.Algorithm.NARROW and source.is_contiguous()
-    if not planar or source.dtype not in abi.TYPES:
-        source, planar = abi.dense(source), False
+        source = abi.dense(source)
     weight = abi.dense(weight.float())
-    images = abi.image(source), abi.image(target)
-    call = abi.Conv(*images, abi.window(g), g.groups, algorithm, transposed, planar)
-    call.weights = weight.data_ptr()
+    call.input, call.output, call.weights = abi.image(source), abi.image(target), weight.data_ptr()
     if bias is not None:
-        _require("a bias of shape", bias.shape, [g.filters])
+        _require("a bias of shape", bias.shape, target.shape[1:2])
         bias = bias.float().contiguous()
         call.bias = bias.data_ptr()
-    library.run(abi.Operation.CONVOLVE, call)
+    if target.numel():
+        library.run(abi.Operation.CONVOLVE, call)
     return target
+
+
+# A small layer's product takes less time than working these out again would.
+@lru_cache(maxsize=4096)
+def _forward_call(numbers: Numbers, x: Shape, weight: Shape) -> tuple[Shape, abi.Conv]:
+    g = _checked_geometry(numbers, weight)
+    _require("input channels", x[1:2], [g.channels])
+    call = abi.Conv(window=abi.window(g), groups=g.groups, algorithm=algorithms.forward(g, x))
+    return (x[0], g.filters, *g.output_size(x[2], x[3])), call
+
+
+@lru_cache(maxsize=4096)
+def _input_grad_call(numbers: Numbers, x: Shape, filters: int, weight: Shape) -> abi.Conv:
+    g = _checked_geometry(numbers, weight)
+    _require("input channels", [filters], [g.filters])
+    algorithm = algorithms.input_grad(g, x)
+    return abi.Conv(window=abi.window(g), groups=g.groups, algorithm=algorithm, transposed=True)
+
+
+@lru_cache(maxsize=4096)
+def _weight_grad_call(numbers: Numbers, x: Shape, filters: int) -> tuple[Shape, abi.WeightGrad]:
+    g = _geometry(numbers)
+    _require("channels", (x[1], filters), (g.channels, g.filters))
+    algorithm = algorithms.weight_grad(g, x)
+    call = abi.WeightGrad(window=abi.window(g), groups=g.groups, algorithm=algorithm)
+    return _weight_shape(g), call
+
+
+def _checked_geometry(numbers: Numbers, weight: Shape) -> Geometry:
+    g = _geometry(numbers)
+    _require("weights of shape", weight, _weight_shape(g))
+    return g
 
 
 def _forward(
     x: Tensor, weight: Tensor, bias: Tensor | None, numbers: Sequence[int], dtype: torch.dtype
 ) -> Tensor:
-    output = _new_output(x, weight, bias, numbers, dtype)
-    return _convolve(x, output, weight, bias, _geometry(numbers), transposed=False)
+    shape, call = _forward_call(tuple(numbers), x.shape, weight.shape)
+    return _convolve(x, abi.empty(shape, dtype), weight, bias, call)
 
 
 def _input_grad(
     grad: Tensor, weight: Tensor, numbers: Sequence[int], size: Sequence[int], dtype: torch.dtype
 ) -> Tensor:
     result = _new_input_grad(grad, weight, numbers, size, dtype)
-    return _convolve(grad, result, weight, None, _geometry(numbers), transposed=True)
+    call = _input_grad_call(tuple(numbers), result.shape, grad.shape[1], weight.shape)
+    return _convolve(grad, result, weight, None, call)
 
 
 def _weight_grad(x: Tensor, grad: Tensor, numbers: Sequence[int]) -> Tensor:
-    g = _geometry(numbers)
-    _require("channels", (x.shape[1], grad.shape[1]), (g.channels, g.filters))
-    result = _new_weight_grad(x, grad, numbers)
+    shape, call = _weight_grad_call(tuple(numbers), x.shape, grad.shape[1])
+    result = abi.empty(shape, torch.float32)
     if not grad.numel():
         return result.zero_()
-    x, grad = abi.dense(x), abi.dense(grad)
-    algorithm = algorithms.weight_grad(g, x.shape)
-    images = abi.image(x), abi.image(grad)
-    call = abi.WeightGrad(*images, abi.window(g), g.groups, algorithm, result.data_ptr())
+    x, grad, call = abi.dense(x), abi.dense(grad), abi.WeightGrad.from_buffer_copy(call)
+    call.input, call.gradient, call.result = abi.image(x), abi.image(grad), result.data_ptr()
     library.run(abi.Operation.WEIGHT_GRAD, call)
     return result
 

@@ -19,7 +19,7 @@ if sys.platform == "linux":
 
 def in_huge_pages(fresh: Tensor) -> Tensor:
     """Advises the system about a tensor not yet written. It is free to ignore that."""
-    if sys.platform == "linux" and fresh.nbytes >= _HUGE_PAGE:
+    if fresh.nbytes >= _HUGE_PAGE and sys.platform == "linux":
         start = fresh.data_ptr() - fresh.data_ptr() % mmap.PAGESIZE
         _madvise(start, fresh.nbytes, mmap.MADV_HUGEPAGE)
     return fresh

@@ -12,7 +12,7 @@ No structure has to be known beforehand, and a result that is changed in place f
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from itertools import compress
-from typing import Any
+from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import torch
@@ -60,8 +60,7 @@ class Unit:
         return self.pooling.gather(y, choices) if self.pooling and choices is not None else y
 
 
-@dataclass(frozen=True)
-class _Origin:
+class _Origin(NamedTuple):
     module: nn.BatchNorm2d
     x: Tensor
     parameters: tuple[Tensor, Tensor, Tensor]
@@ -105,13 +104,13 @@ def batch_norm(
     if not usual or count < 2 or x.shape[1] != len(tensors[0]) or not abi.activation(function):
         return None
     x = abi.dense(x)
-    with torch.no_grad():
-        statistics = norm.channel_statistics(x)
-        if module.track_running_stats:
-            module.running_mean.lerp_(statistics[0], module.momentum)
-            module.running_var.lerp_(statistics[1] * (count / (count - 1)), module.momentum)
-            if module.num_batches_tracked is not None:
-                module.num_batches_tracked.add_(1)
+    statistics = norm.channel_statistics(x.detach())
+    if module.track_running_stats:
+        (mean, variance), momentum = statistics.unbind(), module.momentum
+        tensors[2].lerp_(mean, momentum)
+        tensors[3].lerp_(variance * (count / (count - 1)), momentum)
+        if (batches := module.num_batches_tracked) is not None:
+            batches.add_(1)
     return _run(_Origin(module, x, (*tensors[:2], statistics), Unit(module.eps, function, slope)))
 
 
@@ -121,7 +120,7 @@ def activation(y: Tensor, function: str, slope: float, in_place: bool) -> Tensor
     if origin is None or origin.unit != Unit(origin.unit.eps) or not abi.activation(function):
         return None
     unit = replace(origin.unit, function=function, slope=slope)
-    return _run(replace(origin, unit=unit), y if in_place else None)
+    return _run(origin._replace(unit=unit), y if in_place else None)
 
 
 def max_pool(y: Tensor, pooling: Pooling) -> Tensor | None:
@@ -135,7 +134,7 @@ def max_pool(y: Tensor, pooling: Pooling) -> Tensor | None:
         # The unit pools the raw values, which is right only if what follows never falls.
         rises = origin.unit.function in ("linear", "relu", "leaky") and origin.unit.slope >= 0
         if rises:
-            return _run(replace(origin, unit=replace(origin.unit, pooling=pooling)))
+            return _run(origin._replace(unit=replace(origin.unit, pooling=pooling)))
     return _MaxPool.apply(y, pooling)
 
 
@@ -168,7 +167,7 @@ def _run(origin: _Origin, overwritten: Tensor | None = None) -> Tensor:
     longest_units[origin.module] = origin.unit
     y, source = _Unit.apply(overwritten, origin.x, *origin.parameters, origin.unit)
     if y.requires_grad:
-        y._halfstep_origin = replace(origin, source=source, stamp=_stamp(y, origin.x))
+        y._halfstep_origin = origin._replace(source=source, stamp=_stamp(y, origin.x))
     return y
 
 
