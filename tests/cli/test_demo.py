@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import pytest
 
 from halfstep.cli import demo
@@ -12,6 +14,7 @@ def test_a_short_demo_measures_both_precisions(cli, tmp_path, monkeypatch):
     assert [(run["precision"], run["iterations"]) for run in runs] == [("fp32", 2), ("auto", 2)]
     assert all(run["seconds"] > 0 and run["memory"] > 0 for run in runs)
     assert read_image(finished.json["picture"]).std() > 0
+    assert "Too short to time" in Path(finished.json["report"]).read_text()
     assert "synthetic" in finished.err
     assert "not an empty folder" in cli("demo", "--out", tmp_path).err
 

@@ -24,7 +24,7 @@ def events(path):
 
 def test_version_1_still_opens():
     records = read_log(FIXTURE)
-    assert {"start", "plan", "step", "evaluation", "end"} == {record["event"] for record in records}
+    assert {"start", "plan", "step", "evaluation", "end"} < {record["event"] for record in records}
 
 
 def test_a_log_cut_anywhere_in_its_last_line_goes_on(log):

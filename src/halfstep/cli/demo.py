@@ -8,12 +8,14 @@ import click
 
 from halfstep.cli import options
 from halfstep.cli.console import note, progress, show, show_json, table
-from halfstep.errors import HalfstepError
+from halfstep.cli.report import show_comparison
+from halfstep.errors import HalfstepError, counted
 
 if TYPE_CHECKING:
     import torch
 
     from halfstep.measure.demo import Outcome
+    from halfstep.report.verdict import Comparison
 
 _PRECISIONS = ("fp32", "auto")
 _TRAINING_IMAGES, _TEST_IMAGES, _SHOWN_IMAGES = 512, 128, 3
@@ -25,7 +27,7 @@ _ZOOM, _MARGIN, _CAPTION = 4, 8, 40
     "--out",
     type=click.Path(path_type=Path),
     metavar="DIR",
-    help="A new folder for the data, the two runs and the picture.  [default: runs/demo]",
+    help="A new folder for the data, the two runs and their report.  [default: runs/demo]",
 )
 @click.option(
     "--iterations", type=click.IntRange(min=1), metavar="N", help="Train for longer or shorter."
@@ -50,6 +52,9 @@ def command(
 
     from halfstep.data.synthetic import draw_dataset
     from halfstep.measure.demo import contest
+    from halfstep.report.page import write_page
+    from halfstep.report.runs import find_logs, read_runs
+    from halfstep.report.verdict import compare
     from halfstep.training.run_folder import default_folder
 
     chosen = options.set_up(device, threads)
@@ -57,7 +62,7 @@ def command(
     if out.is_file() or any(out.glob("*")):
         raise HalfstepError(f"{out}: it is not an empty folder. Choose another --out.")
     data = draw_dataset(out / "data", _TRAINING_IMAGES, _TEST_IMAGES, seed=seed)
-    where = f"{torch.get_num_threads()} CPU threads" if chosen.type == "cpu" else chosen
+    where = counted(torch.get_num_threads(), "CPU thread") if chosen.type == "cpu" else chosen
     note(
         f"Drew a synthetic set of small shapes: {_TRAINING_IMAGES} images to train on, "
         f"{_TEST_IMAGES} to score on.\nTraining the same detector from the same random weights "
@@ -77,18 +82,23 @@ def command(
         note(f"{precision}: {outcomes[-1].plan}")
     picture = out / "detections.png"
     _draw(picture, outcomes, data, chosen)
+    report, histories = out / "report.html", read_runs(find_logs(out / p for p in _PRECISIONS))
+    write_page(report, histories)
 
     if as_json:
         runs = [asdict(outcome) for outcome in outcomes]
-        show_json({"data": data, "synthetic": True, "runs": runs, "picture": picture})
+        show_json(
+            {"data": data, "synthetic": True, "runs": runs, "picture": picture, "report": report}
+        )
     else:
-        _compare(*outcomes)
+        _compare(outcomes, compare(histories)[0])
         show(f"Detections on test images: {picture}")
+        show(f"Both runs side by side, for a browser: {report}", style="bold")
 
 
-def _compare(fp32: "Outcome", auto: "Outcome") -> None:
+def _compare(outcomes: list["Outcome"], comparison: "Comparison") -> None:
     rows = table("precision", "training time", "images/s", "training memory", "mAP@0.5")
-    for outcome in (fp32, auto):
+    for outcome in outcomes:
         rows.add_row(
             outcome.precision,
             f"{outcome.seconds:.1f} s",
@@ -99,10 +109,9 @@ def _compare(fp32: "Outcome", auto: "Outcome") -> None:
     show()
     show(rows)
     show()
-    show(
-        f"auto trained at {fp32.seconds / auto.seconds:.2f} times the speed of fp32.", style="bold"
-    )
-    show("Time includes data loading. Memory is the rise of the peak, in a fresh process each.")
+    show_comparison(comparison)
+    show()
+    show("Memory is the rise of the peak, in a fresh process each.")
 
 
 def _draw(path: Path, outcomes: list["Outcome"], data: Path, device: "torch.device") -> None:

@@ -53,10 +53,14 @@ def command(paths: tuple[Path, ...], out: Path | None, as_json: bool) -> None:
         show("Was 16-bit arithmetic on?")
         _show(sixteen_bits(runs[0]))
     for each in comparisons:
-        show(f"{each.run.name} against {each.baseline.name}:")
-        _show(each.speed)
-        _show(each.accuracy)
+        show_comparison(each)
     show(f"wrote {out}")
+
+
+def show_comparison(comparison: "Comparison") -> None:
+    show(f"{comparison.run.name} against {comparison.baseline.name}:")
+    _show(comparison.speed)
+    _show(comparison.accuracy)
 
 
 def _show(answer: "Answer") -> None:

@@ -15,10 +15,13 @@ from typing import Any
 import torch
 
 from halfstep.errors import HalfstepError, warn
+from halfstep.training.loop import Step
 from halfstep.training.run import open_run
 from halfstep.training.run_folder import RunFolder
 
 MODEL = Path(__file__).with_name("demo.cfg")
+_SCORE_EVERY = 75
+"""By then every image has been loaded. The memory is read before scoring takes its own."""
 
 
 @dataclass(frozen=True)
@@ -67,12 +70,13 @@ def contest(
 
 
 def _train(folder: str, settings: dict[str, Any], device: torch.device) -> Outcome:
-    settings = {"model": str(MODEL), "evaluate_every": 0, **settings}
+    settings = {"model": str(MODEL), "evaluate_every": _SCORE_EVERY, **settings}
     with open_run(RunFolder(Path(folder)), settings, device) as run:
-        before = _peak_memory(device)
-        for step in run.train():
-            _tell(done=step.iteration, total=run.start.last)
-        after = _peak_memory(device)
+        before = after = _peak_memory(device)
+        for event in run.train():
+            if isinstance(event, Step) and event.iteration <= _SCORE_EVERY:
+                after = _peak_memory(device)
+            _tell(done=event.iteration, total=run.start.last)
         _, score = run.finish().scores.headline
     return Outcome(
         precision=settings["precision"],

@@ -47,8 +47,8 @@ def logarithmic(
     room = max(max(powers) - min(powers), 2) / 20
     low, high = min(powers) - room, max(powers) + room
     stride = math.ceil((high - low) / _TICKS)
-    marks = [base**power for power in range(math.floor(low), math.ceil(high) + 1, stride)]
+    marks = [base**power for power in range(math.ceil(low), math.ceil(high), stride)]
     if base == 10 and high - low < 2.5:
-        marks = [mark * factor for mark in marks for factor in (1, 2, 5)]
+        marks = [mark * factor for mark in marks for factor in (0.2, 0.5, 1, 2, 5)]
     low, high = base**low, base**high
     return Axis(low, high, {mark: label(mark) for mark in marks if low <= mark <= high}, True)

@@ -32,14 +32,14 @@ class Conditions:
 
     @classmethod
     def of(cls, opening: Record) -> "Conditions":
-        request, layers = opening["request"], opening["layers"]
+        request = opening["request"]
         return cls(
             model=_file(request["model"]),
             data=_file(request["data"]) or "its own data",
             asked=_file(request.get("precision")),
             iterations=int(opening["iterations"]),
             names=tuple(map(str, opening["names"])),
-            multiply_adds={str(each["name"]): int(each["multiply_adds"]) for each in layers},
+            multiply_adds={name: int(count) for name, count in opening["multiply_adds"].items()},
             rows=_rows(opening),
         )
 
@@ -57,11 +57,11 @@ class Conditions:
 def _rows(opening: Record) -> dict[str, Condition]:
     request, recipe, images = opening["request"], opening["recipe"], opening["images"]
     checksums, weights = opening["checksums"], _file(request["weights"])
-    parameters = sum(int(layer["parameters"]) for layer in opening["layers"])
     size = " × ".join(map(str, opening["input"]))
     passes = f" in {recipe['subdivisions']} passes" if recipe["subdivisions"] > 1 else ""
     schedule, solver = recipe["schedule"], recipe["solver"]
     rule = solver["method"] if solver else recipe["update"]["rule"]
+    transfer = opening.get("compress")
     # These have rows of their own, or say where the data is and not what is done with it.
     apart = ("batch", "subdivisions", "iterations", "augmentation", "training_feed", "test_feed")
     training = {key: value for key, value in recipe.items() if key not in apart}
@@ -71,7 +71,7 @@ def _rows(opening: Record) -> dict[str, Condition]:
 
     return {
         "network": Condition(
-            f"{_file(request['model'])}: {parameters:,} parameters, input {size}",
+            f"{_file(request['model'])}: {opening['parameters']:,} parameters, input {size}",
             checksums["network"],
             speed=True,
             score=True,
@@ -98,7 +98,7 @@ def _rows(opening: Record) -> dict[str, Condition]:
         "hardware": plain(opening["hardware"], speed=True),
         "threads": plain(opening["threads"], speed=True),
         "processes": plain(opening.get("ranks") or 1, speed=True),
-        "gradients sent as": plain(opening.get("compress") or "they are", speed=True),
+        "gradient transfer": plain("fp32" if transfer == "none" else transfer or "none"),
         "software": plain(
             f"Halfstep {opening['halfstep']}, PyTorch {opening['torch']}", speed=True
         ),

@@ -1,6 +1,6 @@
 """A run as its log tells it, gathered one record at a time."""
 
-from collections import Counter, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -63,7 +63,7 @@ class History:
         """Of the records of each event."""
         self.incidents_left_out = 0
         self._incidents: dict[str, deque[Incident]] = {}
-        self._seconds = dict.fromkeys(("elapsed", "evaluation", "snapshot", "reporting"), 0.0)
+        self._seconds = defaultdict[str, float](float)
         self._reader = LogReader(log)
 
     def catch_up(self, then: Callable[[Record], None] | None = None) -> None:
@@ -123,6 +123,12 @@ class History:
         kept = (incident for kind in self._incidents.values() for incident in kind)
         return sorted(kept, key=lambda incident: incident.iteration)
 
+    @property
+    def crowding(self) -> float:
+        """The share of its time that the run waited for a core."""
+        elapsed = self._seconds["elapsed"]
+        return min(self._seconds["queued"] / elapsed, 1.0) if elapsed > 0 else 0.0
+
     def spending(self) -> dict[str, float]:
         """Seconds by what they went on, while the run was under way."""
         whole, seconds = self.steps.whole(), self._seconds
@@ -143,7 +149,9 @@ class History:
         if event not in ("start", "resume"):
             seconds["elapsed"] += now - self.time
         self.time = now
-        seconds["reporting"] += record.get("reporting", 0)
+        if event != "step":
+            for name in ("reporting", "queued"):
+                seconds[name] += record.get(name, 0)
         if event in ("evaluation", "snapshot"):
             seconds[event] += record["seconds"]
 

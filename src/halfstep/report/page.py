@@ -14,11 +14,13 @@ from halfstep.report.history import History
 
 def write_page(path: Path, runs: Sequence[History], *, reloads: bool = False) -> None:
     """With `reloads`, a browser fetches the page anew now and then."""
+    baseline = verdict.baseline_of(runs)
+    runs = sorted(runs, key=lambda run: run is not baseline)
     page = _template().render(
         runs=runs,
         reloads=reloads,
         comparisons=verdict.compare(runs),
-        baseline=verdict.baseline_of(runs),
+        baseline=baseline,
         charts=list(charts_of(runs)),
     )
     # A file's name need not be Unicode.

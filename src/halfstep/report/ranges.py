@@ -8,7 +8,9 @@ from halfstep.report.history import History
 from halfstep.report.layers import FP16_LARGEST, Direction, Layer, Range
 from halfstep.report.wording import number, share
 
-AXIS = Axis(1e-11, 1e8, {10.0**power: number(10.0**power) for power in range(-9, 7, 3)}, True)
+AXIS = Axis(
+    1e-11, 1e8, {10.0**power: f"1e{power}" if power else "1" for power in range(-9, 7, 3)}, True
+)
 """The same for every run, so that they can be compared by eye."""
 _MOST_NAMES = 8
 

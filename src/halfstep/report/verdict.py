@@ -13,6 +13,7 @@ from halfstep.report.wording import listed, number, share
 
 _FEWEST_STEPS = 10
 _SAME_SPEED = 1.05
+_CROWDED = 0.1
 _SAME_SCORE = 0.01
 _UNLEARNED = 0.05
 """A score that is no further above guessing says nothing about precision."""
@@ -58,17 +59,23 @@ def sixteen_bits(run: History) -> Answer:
         return Answer("unknown", "Not known yet", "The first step has not been logged.")
     real = sum(shares.get(each, 0.0) for each in SIXTEEN_BITS)
     parts = [f"{share(part)} {name}" for name, part in shares.items()]
-    source = "Observed" if run.layers.observed else "Planned, and not yet observed,"
-    detail = f"{source} in the forward pass's multiply-adds: {listed(parts or ['none'])}."
+    source = "observed" if run.layers.observed else "planned"
+    detail = f"The forward pass's multiply-adds, as {source}: {listed(parts or ['none'])}."
     if "emulated" in shares:
         detail += (
             " Emulation rounds to 16 bits and multiplies in FP32: the numerics, not the speed."
         )
     if real:
-        return Answer("better", f"Yes, for {share(real)} of the work", detail, real)
+        word = "Yes," if run.layers.observed else "Planned"
+        return Answer("better", f"{word} for {share(real)} of the work", detail, real)
     if "emulated" in shares:
         return Answer("unknown", "Only emulated", detail, 0.0)
-    return Answer("same", f"No, it ran in {listed(list(shares) or ['fp32'])}", detail, 0.0)
+    return Answer(
+        "unknown" if run.precision not in shares else "same",
+        f"No, it ran in {listed(list(shares) or ['fp32'])}",
+        detail,
+        0.0,
+    )
 
 
 def _speed(run: History, baseline: History) -> Answer:
@@ -93,6 +100,9 @@ def _speed(run: History, baseline: History) -> Answer:
     if emulating := [each.name for each in (run, baseline) if "emulated" in each.shares]:
         detail += f" In {listed(emulating)}, 16 bits were emulated by FP32 kernels."
         return Answer("unknown", "Emulated: no speed to claim", detail, ratio)
+    if (crowded := max(run, baseline, key=lambda each: each.crowding)).crowding > _CROWDED:
+        detail += f" {crowded.name} spent {share(crowded.crowding)} of its time waiting for a core."
+        return Answer("unknown", f"{ratio:.2f}×, but on a busy machine", detail, ratio)
     if ratio > _SAME_SPEED:
         return Answer("better", f"Faster: {ratio:.2f}× the speed", detail, ratio)
     if ratio < 1 / _SAME_SPEED:
@@ -125,6 +135,8 @@ def _accuracy(run: History, baseline: History, runs: Sequence[History]) -> Answe
 
     gap = ours.value - theirs.value
     points = f"{gap * 100:+.2f} points".replace("-", "−")
+    if abs(gap) < 5e-5:
+        points = "0.00 points apart"
     detail = (
         f"{ours.measure} {ours.value:.2%} against {theirs.value:.2%} on {ours.images:,} images."
     )

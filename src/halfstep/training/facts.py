@@ -3,7 +3,6 @@
 import json
 import zlib
 from collections.abc import Mapping
-from math import prod
 from typing import Any
 
 import numpy as np
@@ -42,7 +41,8 @@ def facts_of(
         "names": training.names,
         "images": {"training": len(training), "held_out": len(held_out)},
         "input": next(iter(graph.inputs.values())),
-        "layers": _layers(graph),
+        "parameters": sum(each.numel() for each in learner.network.parameters()),
+        "multiply_adds": _multiply_adds(graph),
         "checksums": {
             "network": zlib.crc32(repr((graph.inputs, graph.nodes)).encode()),
             "training": _checksum(training),
@@ -51,19 +51,11 @@ def facts_of(
     }
 
 
-def _layers(graph: Graph) -> list[dict[str, Any]]:
-    shapes, layers = graph.shapes(), []
-    for node in graph.nodes:
-        inputs = [shapes[name] for name in node.inputs]
-        layers.append(
-            {
-                "name": node.name,
-                "shape": shapes[node.name],
-                "parameters": sum(map(prod, node.op.tensors(inputs).values())),
-                "multiply_adds": node.op.products(inputs),
-            }
-        )
-    return layers
+def _multiply_adds(graph: Graph) -> dict[str, int]:
+    shapes = graph.shapes()
+    return {
+        node.name: node.op.products([shapes[name] for name in node.inputs]) for node in graph.nodes
+    }
 
 
 def _checksum(dataset: DataSet) -> int:

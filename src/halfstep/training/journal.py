@@ -23,20 +23,24 @@ from halfstep.training.run_folder import RunFolder
 from halfstep.training.run_log import RunLog
 from halfstep.training.samples import Samples
 
-_SHARE = 0.01
+_SHARE = 0.0075
 """Of the run's time, for looking into the network, and as much again for the page."""
-_FIRST_SECONDS = 3.0
-_PAGE_SECONDS, _LOOK_SECONDS = 5.0, 20.0
+_PAGE_SECONDS, _LOOK_SECONDS = 5.0, 30.0
+"""The shortest pauses. A run of under half a minute is looked into only at its end."""
+_LOOK_GROWTH = 0.1
+"""Looks grow rarer by this share of the run's age, which keeps a long run's log small."""
 _AUDITED_PART = 4
 """A watched pass in FP32 must not need more memory than a real one in 16 bits."""
+_LOOK_COST = 10
+"""Roughly, in images trained on for each one audited."""
 
 
 class _Chore:
     """Work between steps that takes no more than its share of the time, and may fail."""
 
-    def __init__(self, name: str, work: Callable[[], None]) -> None:
+    def __init__(self, name: str, work: Callable[[], None], first_after: float) -> None:
         self._name, self._work, self._last_problem = name, work, ""
-        self.due = self.affordable = time.monotonic() + _FIRST_SECONDS
+        self.due = self.affordable = time.monotonic() + first_after
 
     def run(self, pause: float = 0.0) -> float:
         """Returns the seconds that it took."""
@@ -72,9 +76,11 @@ class Journal:
         self._folder, self._learner, self._held_out = folder, learner, held_out
         self._essential, self._opened = essential, time.monotonic()
         self._log = RunLog(folder.log, learner.iteration, {"time": _now(), **facts})
-        self._look = _Chore("the report lacks the layers' ranges or its samples", self._record_look)
+        self._look = _Chore(
+            "the report lacks the layers' ranges or its samples", self._record_look, _LOOK_SECONDS
+        )
         self._page = _Chore(
-            "the report is not up to date", LiveReport(folder.log, folder.report).refresh
+            "the report is not up to date", LiveReport(folder.log, folder.report).refresh, 0
         )
         self._plan: object = None
         self._batch: Batch | None = None
@@ -82,6 +88,8 @@ class Journal:
         self._samples: Samples | None = None
         self._unreadable: set[str] = set()
         self._unlogged_seconds = 0.0
+        self._queued = _seconds_queued()
+        self._images = 0
 
     def __enter__(self) -> Self:
         self._unlogged_seconds += self._page.run()
@@ -99,9 +107,14 @@ class Journal:
         self._page.run()
 
     def write(self, event: str, **fields: Any) -> None:
-        """Each record but a step has the time, and what the report has cost since the last one."""
+        """Each record but a step has the time, and two sums of seconds since the last one."""
         if event != "step":
-            fields |= {"time": _now(), "reporting": round(self._unlogged_seconds, 4)}
+            before, self._queued = self._queued, _seconds_queued()
+            fields |= {
+                "time": _now(),
+                "reporting": round(self._unlogged_seconds, 4),
+                "queued": round(self._queued - before, 4),
+            }
             self._unlogged_seconds = 0.0
         with self._minding_the_disk():
             self._log.write(event, self._learner.iteration, **fields)
@@ -133,12 +146,13 @@ class Journal:
             **({"sent": step.sent, "network": round(step.network, 6)} if step.sent else {}),
             **more,
         )
+        self._images += len(step.batch.images)
         if lesson.result.applied:
             self._batch = step.batch
         now = time.monotonic()
-        if now >= self._look.due and self._batch is not None:
-            # Ever more rarely, which keeps a long run's log small.
-            self._unlogged_seconds += self._look.run(max(_LOOK_SECONDS, (now - self._opened) / 10))
+        if now >= self._look.due and self._batch is not None and self._has_earned_a_look():
+            pause = max(_LOOK_SECONDS, (now - self._opened) * _LOOK_GROWTH)
+            self._unlogged_seconds += self._look.run(pause)
         if now >= self._page.due:
             with self._minding_the_disk():
                 self._log.flush()
@@ -186,11 +200,18 @@ class Journal:
     def _name_of(self, path: Path) -> str:
         return Path(os.path.relpath(path, self._folder.path)).as_posix()
 
+    def _audited_images(self) -> int:
+        share = self._learner.share.smallest_pass
+        return min(max(math.ceil(share / _AUDITED_PART), 2), share)
+
+    def _has_earned_a_look(self) -> bool:
+        """The first cannot go by the time of the one before, so it goes by the work done."""
+        return self._images * _SHARE >= _LOOK_COST * self._audited_images()
+
     def _record_look(self) -> None:
         learner, batch, self._batch = self._learner, self._batch, None
         if batch is not None:
-            share = learner.share.smallest_pass
-            images = min(max(math.ceil(share / _AUDITED_PART), 2), share)
+            images = self._audited_images()
             audit = learner.audit(batch, images)
             layers = [_layer_record(layer) for layer in audit.layers]
             self.write("audit", images=images, loss_scale=audit.loss_scale, layers=layers)
@@ -226,6 +247,14 @@ def _side_record(side: Observed) -> dict[str, Any]:
 
 def _brief(value: float) -> float:
     return float(f"{value:.4g}")
+
+
+def _seconds_queued() -> float:
+    """How long this thread has had to wait for a core. Only Linux tells."""
+    try:
+        return int(Path("/proc/thread-self/schedstat").read_text().split()[1]) / 1e9
+    except OSError:
+        return 0.0
 
 
 def _now() -> float:

@@ -23,7 +23,7 @@ from halfstep.training.learner import Learner
 
 _DETECTOR_IMAGES, _CLASSIFIER_IMAGES = 6, 12
 _DETECTOR_SIDE, _CLASSIFIER_SIDE = 400, 160
-_MOST_BOXES = 50
+_MOST_BOXES = 100
 _GOLDEN = 0.618034
 
 
