@@ -7,7 +7,7 @@ DATA ?= ../shared/data
 PIP := $(BIN)/pip install --quiet --constraint requirements/pins.txt
 NATIVE := $(wildcard native/*.* native/*/*) setup.py
 
-.PHONY: demo test test-slow format bench gpu-check
+.PHONY: demo test test-slow test-install sanitize format bench gpu-check
 
 demo: $(VENV)/.package
 	$(BIN)/halfstep demo
@@ -21,6 +21,19 @@ test: $(VENV)/.tests
 
 test-slow: $(VENV)/.peers
 	$(BIN)/pytest -m slow
+
+test-install: $(VENV)/.tests
+	$(BIN)/pytest -m install
+
+# The kernels' tests on new random shapes each time, with a library that checks every access.
+SANITIZE := -fsanitize=address,undefined -fno-sanitize-recover=all
+sanitize: $(VENV)/.tests
+	rm -rf build/sanitized
+	CXXFLAGS='$(SANITIZE)' LDFLAGS='$(SANITIZE)' $(PIP) --no-deps --target build/sanitized .
+	nm -D build/sanitized/halfstep/kernels/cpu/libhalfstep.so | grep -q __asan_report
+	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
+		ASAN_OPTIONS=detect_leaks=0 PYTHONPATH=build/sanitized \
+		$(BIN)/pytest --capture=sys --hypothesis-profile=random tests/kernels tests/engine/test_native.py
 
 format: $(VENV)/.tests
 	$(BIN)/ruff check --fix-only

@@ -6,6 +6,7 @@ from glob import glob
 from pathlib import Path
 
 from setuptools import Extension, setup
+from setuptools.command.bdist_wheel import bdist_wheel
 from setuptools.command.build_ext import build_ext
 
 FLAGS = [
@@ -38,6 +39,11 @@ class BuildLibrary(build_ext):
         )
 
 
+class WheelForAnyPython(bdist_wheel):
+    def get_tag(self) -> tuple[str, str, str]:
+        return "py3", "none", super().get_tag()[2]
+
+
 # Optional: without a compiler the package still installs, and says that it runs on PyTorch alone.
 library = Extension(
     "halfstep.kernels.cpu.libhalfstep",
@@ -47,5 +53,5 @@ library = Extension(
 )
 setup(
     ext_modules=[library] if platform.machine().lower() in ("x86_64", "amd64") else [],
-    cmdclass={"build_ext": BuildLibrary},
+    cmdclass={"build_ext": BuildLibrary, "bdist_wheel": WheelForAnyPython},
 )

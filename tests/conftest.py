@@ -8,6 +8,7 @@ from hypothesis import settings
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
+settings.register_profile("random", settings.get_profile("seeded"), derandomize=False)
 settings.load_profile("seeded")
 
 SHARED = Path(os.environ.get("HALFSTEP_TEST_DATA", Path(__file__).parents[2] / "shared"))
