@@ -76,10 +76,9 @@ def test_the_samples_are_what_the_saved_model_finds(train, detector):
     expected = engine.predict(DataFile.read(detector[1]).images("valid"))
     for sample, found in zip(records("run", "predictions")[-1]["images"], expected, strict=True):
         rows = [[each.class_id, each.score, *np.array(each.box) / 48] for each in found.detections]
-        assert rows
-        np.testing.assert_allclose(
-            sorted(sample["found"], key=sum), sorted(rows, key=sum), atol=2e-4
-        )
+        assert len(sample["found"]) == len(rows) > 0
+        distances = abs(np.array(sample["found"])[:, None] - np.array(rows)).max(2)
+        assert distances.min(0).max() < 2e-4
 
 
 def test_the_snapshots_listed_are_the_files_that_are_there(train):

@@ -8,7 +8,7 @@ import click
 
 from halfstep.cli import options
 from halfstep.cli.console import show, show_json
-from halfstep.errors import HalfstepError
+from halfstep.errors import HalfstepError, some_of
 
 if TYPE_CHECKING:
     from halfstep.report.history import History
@@ -42,7 +42,13 @@ def command(paths: tuple[Path, ...], out: Path | None, as_json: bool) -> None:
     logs = find_logs(paths)
     runs = read_runs(logs)
     out = out or (logs[0].with_name("report.html") if len(logs) == 1 else Path("comparison.html"))
-    write_page(out, runs)
+    try:
+        write_page(out, runs)
+    except (ArithmeticError, ValueError) as error:
+        raise HalfstepError(
+            f"{some_of(list(map(str, logs)))}: a figure in the log cannot be drawn ({error}). "
+            "Undo any edits to it."
+        ) from None
 
     comparisons = compare(runs)
     if as_json:

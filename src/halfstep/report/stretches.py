@@ -28,20 +28,21 @@ class Stretch:
 
     @classmethod
     def of(cls, step: Record) -> "Stretch":
-        loss = step["loss"]
-        counted = (0, 0.0, math.inf, -math.inf) if loss is None else (1, *[float(loss)] * 3)
-        return cls(
-            step["iteration"],
-            1,
-            float(step["images"]),
-            float(step["seconds"]),
-            float(step["waited"]),
-            float(step.get("network") or 0),
-            float(step.get("sent") or 0),
-            float(step["rate"]),
-            *counted,
-            float(step["scale"]),
+        stretch = cls(
+            last=step["iteration"],
+            steps=1,
+            images=float(step["images"]),
+            seconds=float(step["seconds"]),
+            waited=float(step["waited"]),
+            network=float(step.get("network") or 0),
+            sent=float(step.get("sent") or 0),
+            rate_sum=float(step["rate"]),
+            lowest_scale=float(step["scale"]),
         )
+        if step["loss"] is not None:
+            stretch.losses = 1
+            stretch.loss_sum = stretch.lowest_loss = stretch.highest_loss = float(step["loss"])
+        return stretch
 
     def absorb(self, later: "Stretch") -> None:
         self.last = later.last
