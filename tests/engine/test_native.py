@@ -113,6 +113,8 @@ def test_a_bottleneck_runs_as_one_step(isa, text, size):
     engine._trace(x, lambda name, _: stored.append(name))
     assert len(stored) == 2 + ("upsample" in text)
     assert worst_error(engine, net, x) < 2e-3
+    assert "in a bottleneck" in engine.plan["1"].note
+    assert "thin enough to multiply in FP32" in repr(engine)
 
 
 def test_a_later_call_leaves_earlier_results_alone():

@@ -1,6 +1,6 @@
 """What an engine needs of the code that runs its network."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, Protocol
 
 from torch import Tensor
@@ -19,6 +19,11 @@ class Backend(Protocol):
 
     def trace(self, x: Tensor, visit: Visit) -> None:
         """Runs `x`, showing `visit` each output that exists as soon as it does, in any type."""
+
+
+def algorithms_of(backend: Backend) -> Mapping[str, str]:
+    """By layer, for a back end that picks among several."""
+    return getattr(backend, "algorithms", {})
 
 
 Builder = Callable[[Plan], Backend | None]

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from halfstep.engine.backend import Backend, Builder, Visit
+from halfstep.engine.backend import Backend, Builder, Visit, algorithms_of
 from halfstep.engine.builders import graph_builders, with_packed_weights
 from halfstep.engine.plain import PlainBackend, planned
 from halfstep.engine.probes import Survey, run_or_refuse
@@ -115,6 +115,11 @@ class ExportedBackend:
         """The back end of each distinct graph, the most recently used last."""
         first = self._parts(survey.probe)
         self.name = first[1].name if first else self._plain.name
+        self.algorithms = {
+            layer: algorithm
+            for node, algorithm in (algorithms_of(first[1]) if first else {}).items()
+            if first and (layer := first[0].layers[node][0]) in self._products
+        }
 
     def __call__(self, x: Tensor) -> Any:
         if (parts := self._parts(x)) is None:

@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator, Sized
 from contextlib import closing
 from dataclasses import dataclass, replace
 from math import prod
@@ -195,7 +195,10 @@ class Pipeline:
         self, jobs: Iterable[Job]
     ) -> Generator[tuple[list[Frame], tuple[Tensor, ...]], None, None]:
         start = time.perf_counter() - self.times.total
-        with single_threaded_opencv(), closing(ahead(self._batches(jobs))) as batches:
+        # Beside PyTorch's spinning threads, starting another can take as long as a small network.
+        lone = isinstance(jobs, Sized) and len(jobs) == 1
+        batches = self._batches(jobs) if lone else ahead(self._batches(jobs))
+        with single_threaded_opencv(), closing(batches):
             for frames, x in batches:
                 before = self.times.network
                 outputs = self._run(x)

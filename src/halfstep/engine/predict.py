@@ -3,6 +3,7 @@
 from collections.abc import Generator, Iterable
 from contextlib import closing
 from dataclasses import asdict, dataclass
+from itertools import chain, islice
 from typing import Any
 
 import numpy as np
@@ -67,7 +68,9 @@ def predict(
     than `overlap`: by default the model's own, or 0.45. A classifier gives its `top` best classes.
     """
     pipeline, search = Pipeline(engine), Search(threshold=threshold, overlap=overlap)
-    jobs = jobs_of(inputs_of(sources), pipeline.channels)
+    rest = jobs_of(inputs_of(sources), pipeline.channels)
+    first = list(islice(rest, 2))
+    jobs = chain(first, rest) if len(first) > 1 else first
     return [prediction for _, prediction in predictions(pipeline, jobs, search, top)]
 
 

@@ -1,12 +1,13 @@
 """The fastest back end that proves right on this device, and what happens when none does."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import nn
 
-from halfstep.engine.backend import Backend, Builder
+from halfstep.engine.backend import Backend, Builder, algorithms_of
 from halfstep.engine.check import beyond_range, first_mismatch
 from halfstep.engine.plain import PlainBackend
 from halfstep.engine.probes import Survey
@@ -58,6 +59,8 @@ class Selection:
     def _choose(self) -> None:
         while problem := self._try_first():
             self._fall_back(problem)
+        chosen = algorithms_of(self.backend).items()
+        self.plan = self.plan.with_layers(replace(self.plan[k], algorithm=v) for k, v in chosen)
 
     def _try_first(self) -> str | None:
         """Builds and checks the first back end that takes the plan. Returns what is wrong."""

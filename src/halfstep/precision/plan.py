@@ -56,10 +56,13 @@ class LayerPlan:
     """The choice waits for the shape of the first input. Until then the layer runs in FP32."""
     fused: str = ""
     """The operations that run as one with its batch norm. Known after the first step."""
+    algorithm: str = ""
+    """Which of the int16 kernels it gets, where that is known and the same for every input."""
 
     @property
     def note(self) -> str:
-        return "; ".join(filter(None, [self.reason, self.fused and f"fused: {self.fused}"]))
+        notes = [self.reason, self.algorithm, self.fused and f"fused: {self.fused}"]
+        return "; ".join(filter(None, notes))
 
     @property
     def emulated(self) -> bool:
@@ -125,6 +128,7 @@ class Plan:
                 reason=reason,
                 pending=False,
                 fused="",
+                algorithm="",
             )
             for name in names
         )
@@ -143,6 +147,8 @@ class Plan:
             if layer.kernel
         )
         products = ", ".join(f"{count} {kernel}" for kernel, count in counts.most_common())
+        if thin := sum("fp32" in layer.algorithm for layer in self.layers):
+            products += f" ({thin} thin enough to multiply in FP32)"
         return f"{self.policy} on {self.device}; products: {products or 'none'}"
 
     def __str__(self) -> str:
@@ -229,8 +235,12 @@ def resolve(
     resolved = Settings(**settings)
     kernel = kernel_for(resolved.forward_type, resolved.forward_math, capabilities)
     reason = "; ".join(dict.fromkeys(filter(None, reasons)))
+    algorithm = (
+        cpu.float_kernel_name(layer.geometry) if kernel == "int16" and layer.geometry else ""
+    )
+    kernel = kernel if multiplies else ""
     return LayerPlan(
-        layer.name, layer.kind, asked, resolved, kernel if multiplies else "", reason, pending
+        layer.name, layer.kind, asked, resolved, kernel, reason, pending, "", algorithm
     )
 
 

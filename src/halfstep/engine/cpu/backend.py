@@ -9,7 +9,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor, nn
 
-from halfstep.engine.cpu.bottlenecks import with_bottlenecks
+from halfstep.engine.cpu.bottlenecks import joined_nodes, with_bottlenecks
 from halfstep.engine.cpu.fusion import fused_schedule, with_pooling
 from halfstep.engine.cpu.products import native_geometries, pack_products
 from halfstep.engine.cpu.program import Blueprint, Program, Visit
@@ -17,6 +17,7 @@ from halfstep.graph.graph import Graph
 from halfstep.graph.opaque import Opaque
 from halfstep.graph.schedule import schedule
 from halfstep.kernels.cpu import library
+from halfstep.kernels.cpu.algorithms import NAMES
 
 T = TypeVar("T")
 
@@ -54,6 +55,11 @@ class CpuBackend:
             {name: module for name, module in modules.items() if name not in products},
             library.status().isa,
         )
+        joined = joined_nodes(order)
+        self.algorithms = {
+            name: NAMES[product.call.algorithm] + ", in a bottleneck" * (name in joined)
+            for name, product in products.items()
+        }
         self._whole = any(isinstance(node.op, Opaque) for node in graph.nodes)
         self._idle: deque[tuple[object, Program]] = deque(maxlen=_IDLE_PROGRAMS)
         self._lock = threading.Lock()

@@ -35,3 +35,7 @@ def with_bottlenecks(order: Schedule, geometries: Mapping[str, Geometry]) -> Sch
             step = replace(step, node=node, before=(*earlier.before, replace(earlier, before=())))
         steps.append(step)
     return replace(order, steps=tuple(steps))
+
+
+def joined_nodes(order: Schedule) -> set[str]:
+    return {each.node.name for step in order.steps if step.before for each in (*step.before, step)}

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from halfstep.engine.cpu.bottlenecks import joined_nodes
 from halfstep.graph.graph import Graph, Node, Op, Shape
 from halfstep.graph.ops import Conv, Linear
 from halfstep.graph.schedule import Schedule
@@ -36,9 +37,7 @@ def pack_products(
     graph: Graph, order: Schedule, geometries: Mapping[str, Geometry], tensors: Mapping[str, Tensor]
 ) -> dict[str, Product]:
     """They then run at any input size."""
-    joined = {
-        each.node.name for step in order.steps if step.before for each in (*step.before, step)
-    }
+    joined = joined_nodes(order)
     shapes, tuner, chosen = graph.shapes(), Tuner(), []
     # All timing comes first, so that its trial weights are gone before the real ones are made.
     for node in graph.nodes:

@@ -112,6 +112,11 @@ def kernel_name(g: Geometry, shape: InputShape) -> str:
     return NAMES[forward(g, tuple(shape))]
 
 
+def float_kernel_name(g: Geometry) -> str:
+    """Empty unless the forward product is in FP32 for every input."""
+    return NAMES[algorithm] if (algorithm := _float_algorithm(g)) else ""
+
+
 def slower_than_fp32(g: Geometry, input_shape: InputShape, training: bool) -> str | None:
     """Why PyTorch's FP32 kernel would beat a call of `conv2d`, or None."""
     channels, filters = g.channels // g.groups, g.filters // g.groups
