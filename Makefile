@@ -43,6 +43,7 @@ format: $(VENV)/.tests
 bench: $(VENV)/.peers
 	$(BIN)/python -m benchmarks.inference --data $(DATA) --avx2
 	$(BIN)/python -m benchmarks.training --data $(DATA) --avx2
+	$(BIN)/python -m benchmarks.manual
 
 # With the machine's own Python and PyTorch: nothing is installed.
 gpu-check:

@@ -77,6 +77,12 @@ def row(model: str, precision: str, runs: Sequence[dict[str, Any]]) -> list[str]
     ]
 
 
+def markdown(runs: dict[str, dict[str, list[dict[str, Any]]]]) -> str:
+    header = ["Model", "Precision", "Scores", "Mean", "Command, s", "Training, s", "Of it data, s"]
+    rows = (row(model, each, of[each]) for model, of in runs.items() for each in of)
+    return table("mAP@0.5 or top-1 on the test split", header, rows)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(
         "python -m benchmarks.accuracy", description=__doc__.partition("\n")[0]
@@ -95,9 +101,7 @@ def main() -> None:
                 print(f"seed {seed}:", *row(model, precision, [run]), file=sys.stderr)
         output = options.output or RESULTS / f"{options.suite}.json"
         write_record(output, commands=suite.commands, runs=runs)
-    header = ["Model", "Precision", "Scores", "Mean", "Command, s", "Training, s", "Of it data, s"]
-    rows = (row(model, each, of[each]) for model, of in runs.items() for each in of)
-    print(table("mAP@0.5 or top-1 on the test split", header, rows))
+    print(markdown(runs))
 
 
 if __name__ == "__main__":

@@ -2,7 +2,6 @@
 
     python -m benchmarks.inference --data FOLDER [--avx2]
 
-
 Prints Markdown tables and writes the whole record as JSON. Needs Linux and an idle machine.
 """
 

@@ -62,6 +62,16 @@ class Halfstep(Runtime):
         return partial(self.engine, tensor)
 
 
+class WithoutWinograd(Halfstep):
+    """Shows what 16 bits gain alone."""
+
+    def __init__(self, files: Path, threads: int) -> None:
+        super().__init__(files, threads)
+        from halfstep.kernels.cpu import algorithms
+
+        algorithms._costs = lambda *_: {algorithms.Algorithm.DIRECT: 1}
+
+
 class PyTorch(Runtime):
     def __init__(self, files: Path, threads: int) -> None:
         super().__init__(files, threads)
@@ -169,6 +179,7 @@ class Peer:
 
 PEERS = {
     "halfstep": Peer("Halfstep", Halfstep, "halfstep"),
+    "halfstep-direct": Peer("Halfstep without Winograd", WithoutWinograd, "halfstep"),
     "pytorch": Peer("PyTorch", PyTorch, "pytorch"),
     "onnxruntime": Peer("ONNX Runtime", OnnxRuntime, "onnx", ("onnx", "onnxruntime")),
     "openvino": Peer("OpenVINO", OpenVino, "openvino", ("onnx", "openvino")),

@@ -14,8 +14,9 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.processes import Contender, Failure, started
-from benchmarks.records import RESULTS, table, write_record
+from benchmarks.records import RESULTS, write_record
 from benchmarks.training.contenders import CONTENDERS, MODELS
+from benchmarks.training.report import markdown
 from halfstep.measure.timing import Timing
 
 AVX2 = {
@@ -76,31 +77,6 @@ def contest(model: str, options: argparse.Namespace) -> dict[str, dict[str, Any]
     return records
 
 
-def markdown(models: dict[str, dict[str, dict[str, Any]]], names: Sequence[str]) -> str:
-    def cell(records: dict[str, dict[str, Any]], name: str, key: str) -> str:
-        record, baseline = records[name], records.get("fp32", {}).get(key)
-        if key not in record:
-            return record.get("failed", "")
-        if name == "fp32" or not baseline:
-            return f"{record[key]:.0f}"
-        ratio = baseline / record[key] if key == "median_ms" else record[key] / baseline
-        return f"{record[key]:.0f} ({ratio:.2f}x)"
-
-    titles = {
-        "median_ms": "Median milliseconds a step, and the speed-up over FP32",
-        "saved_mb": "Megabytes kept for the backward pass",
-        "peak_mb": "Peak megabytes of the whole process",
-    }
-    return "\n\n".join(
-        table(
-            title,
-            ["Model", *names],
-            ([model, *(cell(of, name, key) for name in names)] for model, of in models.items()),
-        )
-        for key, title in titles.items()
-    )
-
-
 def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(
         "python -m benchmarks.training", description=__doc__.partition("\n")[0]
@@ -123,7 +99,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     output = options.output or RESULTS / f"training{'-avx2' if options.avx2 else ''}.json"
     settings = {key: getattr(options, key) for key in ("avx2", "threads", "seconds", "size")}
     write_record(output, settings=settings, models=models)
-    print(markdown(models, options.contenders))
+    print(markdown(models))
 
 
 if __name__ == "__main__":

@@ -1,7 +1,7 @@
 """A back end against the plain FP32 network, layer by layer, on the user's own device."""
 
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -12,6 +12,9 @@ from torch.utils._pytree import tree_map_only
 
 from halfstep.engine.backend import Backend, Visit
 from halfstep.kernels.cpu.self_check import without_onednn
+
+_SMALL = 1 << 17
+"""Input values. Past that, PyTorch's plain convolution needs more memory than oneDNN's."""
 
 
 @dataclass(frozen=True)
@@ -63,10 +66,11 @@ def first_mismatch(
     def compare(name: str, expected: Tensor) -> Tensor | None:
         if not expected.isfinite().all():
             return None
-        errors[name] = relative_error(trace[name], expected)
-        return expected.clone().copy_(trace[name]) if errors[name] <= tolerance else None
+        errors[name] = relative_error(found := trace.pop(name), expected)
+        return expected.clone().copy_(found) if errors[name] <= tolerance else None
 
-    with visiting(reference, trace, compare), without_onednn():
+    large = isinstance(x, Tensor) and x.numel() > _SMALL
+    with visiting(reference, trace, compare), nullcontext() if large else without_onednn():
         reference(_fresh(x))
     return next((Mismatch(*item) for item in errors.items() if not item[1] <= tolerance), None)
 
