@@ -86,7 +86,7 @@ def test_ctrl_c_writes_the_last_weights(train, monkeypatch):
 @pytest.mark.parametrize(
     ("words", "edit", "message"),
     [
-        (["-gpus", "0,1"], ("", ""), "one device"),
+        (["-gpus", "0,x"], ("", ""), "whole number"),
         ([], ("max_batches=6", ""), "max_batches"),
         ([], ("batch=4\nsubdivisions=2", "batch=1"), "batch=1"),
         ([], ("learning_rate=0.002", "learning_rate=1e15"), "recision is not the cause"),

@@ -13,7 +13,7 @@ from torch.optim import LBFGS, SGD
 
 import halfstep
 from halfstep import HalfstepError, prepare
-from halfstep.distributed import compress
+from halfstep.distributed import compress, link
 from tests.distributed.ranks import on_ranks
 
 SIZES = (1000, 17, 300, 40)
@@ -69,6 +69,8 @@ def extremes(rank, size):
     found["long"] = [each[::997].clone() for each in mean]
     found["bytes"] = [torch.tensor(compression.bytes_sent)]
     halves, _ = wrapped("fp16", model=Dictated(dtype=torch.float16))
+    link._POINT_TO_POINT = ()  # The collectives that a GPU uses.
+    found["collective"] = averaged(models["fp16"], drawn(rank, MAGNITUDES["mixed"]))
     found["halves"] = averaged(halves, [torch.full((n,), 60000.0) for n in SIZES])
     return found
 
@@ -84,6 +86,7 @@ def test_extreme_gradients_average_alike_on_all_ranks_where_pytorchs_hook_loses_
         assert max(errors(first["fp16", case], sent)) < 2e-3
         assert max(errors(first["bf16", case], sent)[::2]) < 4e-3
         assert max(errors(first["none", case], sent)) < 1e-6
+    assert all(map(torch.equal, first["collective"], first["fp16", "mixed"]))
     assert not first["torch", "large"][0].isfinite().all()
     assert not first["torch", "small"][0].any()
 

@@ -54,6 +54,8 @@ def on_every_rank(
         )
     from halfstep.distributed.job import taking_part
 
+    # DDP also compares the strides of axes of length one, which say nothing about the layout.
+    warnings.filterwarnings("ignore", "Grad strides do not match bucket view strides")
     try:
         with taking_part(seat, timeout, tell, (Interrupted,)) as team, _heard_if_leading(team):
             work(team)

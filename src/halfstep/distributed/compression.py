@@ -16,7 +16,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from halfstep.distributed import wire
-from halfstep.distributed.link import Link
+from halfstep.distributed.link import Link, Swap
 from halfstep.distributed.parcels import Parcel, parcels_of
 from halfstep.distributed.residuals import Residuals
 from halfstep.errors import HalfstepError
@@ -153,10 +153,13 @@ class Compression:
         sizes = tuple(parameter.numel() for parameter in parameters)
         gradients = buffer.split(sizes)
         feedback = self._residuals.of(parameters) if self._residuals else None
-        earlier = len(self._scattering)
-        for parcel in parcels_of(sizes, self.link.size):
-            journey = _started(self._narrow(parcel, gradients, feedback, dtype))
-            if self.link.size <= 2:
+        parcels, earlier = parcels_of(sizes, self.link.size), len(self._scattering)
+        shares, rounds = (self.link.size, 2) if self.link.size > 2 else (1, 1)
+        lengths = [wire.length_of(parcel.blocks // shares, dtype) for parcel in parcels]
+        swaps = [[self.link.expect(n, buffer.device) for _ in range(rounds)] for n in lengths]
+        for parcel, its_swaps in zip(parcels, swaps, strict=True):
+            journey = _started(self._narrow(parcel, its_swaps, gradients, feedback, dtype))
+            if rounds == 1:
                 self._arriving.append(journey)
                 continue
             self._scattering.append(journey)
@@ -190,37 +193,33 @@ class Compression:
     def _narrow(
         self,
         parcel: Parcel,
+        swaps: list[Swap],
         gradients: tuple[Tensor, ...],
         feedback: tuple[list[Tensor], list[Tensor]] | None,
         dtype: torch.dtype,
     ) -> Journey:
-        link, scale, device = self.link, self.loss_scale, gradients[0].device
-        shares = link.size if link.size > 2 else 1
+        link, scale = self.link, self.loss_scale
+        shares = link.size if len(swaps) == 2 else 1
         values = parcel.gathered(gradients).view(shares, -1, wire.BLOCK)
         if feedback:
             values.add_(parcel.gathered(feedback[0]).view_as(values), alpha=scale)
-        messages = wire.encode(values, dtype)
+        link.send(swaps[0], messages := wire.encode(values, dtype))
         error = values.sub_(wire.decode(messages, dtype)) if feedback else None
-        del values
+        del values  # A paused journey would keep it.
 
-        if shares == 1:
-            received, work = link.all_gather(messages)
-        else:
-            received, work = link.all_to_all(messages)
+        if shares > 1:
             yield
-            link.wait(work, device)
-            mean = wire.mean(received, dtype)
-            messages = wire.encode(mean, dtype)
+            mean = wire.mean(link.receive(swaps.pop(0)), dtype)
+            link.send(swaps[0], messages := wire.encode(mean, dtype))
             if error is not None:  # The next mean divides it by the ranks again.
                 error[link.rank].add_((mean - wire.decode(messages, dtype))[0], alpha=shares)
             del mean
-            received, work = link.all_gather(messages)
         if feedback and error is not None:
             parcel.scatter(error.div_(scale), feedback[1])
         del error
         yield
-        link.wait(work, device)
-        parcel.scatter((wire.mean if shares == 1 else wire.decode)(received, dtype), gradients)
+        unpack = wire.decode if shares > 1 else wire.mean
+        parcel.scatter(unpack(link.receive(swaps.pop()), dtype), gradients)
 
 
 def _started(journey: Journey) -> Journey:

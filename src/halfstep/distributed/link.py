@@ -2,23 +2,38 @@
 
 import time
 from collections import deque
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+_POINT_TO_POINT = ("cpu",)
+_FIRST_TAG = 1 << 29
+"""Far from the tags of a user's own messages."""
+
+
+@dataclass
+class Swap:
+    """One message from each rank to each."""
+
+    received: Tensor
+    tag: int | None
+    works: list[Any]
+
 
 class Link:
-    """Each verb starts a collective and returns its work, for `wait`."""
+    """Only `receive` and `wait` block."""
 
-    def __init__(self, group: dist.ProcessGroup) -> None:
+    def __init__(self, group: Any) -> None:
         self._group = group
         self.rank, self.size = group.rank(), group.size()
         self.started = 0
         """Collectives so far."""
         self.bytes_sent = 0
-        self._seconds = 0.0
+        self._peers = [(self.rank + step) % self.size for step in range(1, self.size)]
+        self._tag, self._seconds = 0, 0.0
         self._stalls: deque[tuple[Any, Any]] = deque()
 
     @property
@@ -26,19 +41,39 @@ class Link:
         self._count_stalls()
         return self._seconds
 
-    def all_to_all(self, messages: Tensor) -> tuple[Tensor, Any]:
-        """Row r goes to rank r. Row r of the result comes from it."""
-        self._count(messages[0].nbytes * (self.size - 1))
-        received = torch.empty_like(messages)
-        return received, dist.all_to_all_single(
-            received, messages, group=self._group, async_op=True
-        )
+    def expect(self, length: int, device: torch.device) -> Swap:
+        """Makes ready for a message of `length` bytes from each rank.
 
-    def all_gather(self, message: Tensor) -> tuple[Tensor, Any]:
-        """One row from each rank."""
-        self._count(message.nbytes * (self.size - 1))
-        received = message.new_empty((self.size, message.shape[1]))
-        return received, dist.all_gather([*received], message[0], self._group, async_op=True)
+        Gloo sends once the receiver has said that it is ready, and that word queues behind the
+        receiver's own data. In its all-to-all, two ranks therefore end up taking turns on a link
+        that could carry both. So on the CPU every receive is posted before any send.
+        """
+        received = torch.empty((self.size, length), dtype=torch.uint8, device=device)
+        if device.type not in _POINT_TO_POINT:
+            return Swap(received, None, [])
+        self._tag = _FIRST_TAG + (self._tag + 1) % _FIRST_TAG
+        works = [self._group.recv([received[peer]], peer, self._tag) for peer in self._peers]
+        return Swap(received, self._tag, works)
+
+    def send(self, swap: Swap, messages: Tensor) -> None:
+        """Row r to rank r, or the only row to every rank."""
+        self._count(messages[0].nbytes * (self.size - 1))
+        if swap.tag is not None:
+            rows = messages.expand_as(swap.received)
+            swap.works += [self._group.send([rows[peer]], peer, swap.tag) for peer in self._peers]
+            swap.received[self.rank] = rows[self.rank]
+        elif len(messages) == 1:
+            swap.works = [dist.all_gather([*swap.received], messages[0], self._group, True)]
+        else:
+            swap.works = [
+                dist.all_to_all_single(swap.received, messages, group=self._group, async_op=True)
+            ]
+
+    def receive(self, swap: Swap) -> Tensor:
+        """Row r is from rank r."""
+        while swap.works:
+            self.wait(swap.works.pop(), swap.received.device)
+        return swap.received
 
     def all_reduce(self, values: Tensor) -> Any:
         """Sums in place. The bytes are those of a ring."""

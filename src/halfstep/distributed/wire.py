@@ -17,11 +17,16 @@ _BIAS, _MANTISSA = 127, 23
 _ALIGNMENT = 16
 
 
+def length_of(blocks: int, dtype: torch.dtype) -> int:
+    """The bytes of a message."""
+    exponents = -(-blocks // _ALIGNMENT) * _ALIGNMENT if dtype == torch.float16 else 0
+    return 2 * BLOCK * blocks + exponents
+
+
 def encode(blocks: Tensor, dtype: torch.dtype) -> Tensor:
     """FP32 (messages, blocks, BLOCK) as uint8 (messages, bytes). What is not finite stays so."""
     messages, count, _ = blocks.shape
-    tail = -(-count // _ALIGNMENT) * _ALIGNMENT if dtype == torch.float16 else 0
-    packed = blocks.new_empty((messages, 2 * BLOCK * count + tail), dtype=torch.uint8)
+    packed = blocks.new_empty((messages, length_of(count, dtype)), dtype=torch.uint8)
     values, exponents = _parts(packed, dtype)
     if exponents is None:
         values.copy_(blocks)
@@ -31,7 +36,7 @@ def encode(blocks: Tensor, dtype: torch.dtype) -> Tensor:
     largest = scratch.view(torch.int32).amax(2, keepdim=True)
     exponent = ((largest >> _MANTISSA) - _TOP).clamp_(min=1)
     values.copy_(torch.mul(blocks, _power(2 * _BIAS - exponent), out=scratch))
-    packed[:, packed.shape[1] - tail :] = 0
+    packed[:, 2 * BLOCK * count :] = 0
     exponents.copy_(exponent)
     return packed
 

@@ -1,0 +1,1 @@
+"""What sending gradients in 16 bits keeps, saves and costs."""

@@ -1,0 +1,92 @@
+"""Gradient exchange between network namespaces: its error, its bytes and its time. Needs root.
+
+    python -m benchmarks.distributed.link [--rounds N]
+
+The contenders take turns in the same processes, one thread and one namespace for each rank.
+"""
+
+import argparse
+import json
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from benchmarks.distributed import scaling
+from benchmarks.distributed.namespaces import machines, why_unavailable
+from benchmarks.distributed.worker import CONTENDERS
+from benchmarks.processes import ROOT
+from benchmarks.records import RESULTS, table, write_record
+
+CASES = (("cnn", 2, 100), ("mlp", 2, 1000), ("mlp", 2, None), ("cnn", 4, 100))
+"""The model, the ranks, and the link's Mbit/s."""
+
+
+def on_machines(ranks: int, megabits: int | None, *task: object) -> Any:
+    with machines(ranks, megabits) as ends, tempfile.TemporaryDirectory() as folder:
+        worker = (sys.executable, "-m", "benchmarks.distributed.worker", f"{folder}/store")
+        commands = [end.command(*worker, rank, ranks, *task) for rank, end in enumerate(ends)]
+        processes = [subprocess.Popen(each, cwd=ROOT, stdout=subprocess.PIPE) for each in commands]
+        try:
+            return json.loads(processes[0].communicate()[0])
+        finally:
+            for process in processes:
+                with process:
+                    process.kill()
+
+
+def report(errors: list[dict], steps: list[dict], model: list[dict]) -> str:
+    def error(row: dict) -> list[str]:
+        found = "not finite" if row["error"] is None else f"{row['error']:.3%}"
+        return [str(row["ranks"]), f"{row['magnitude']:g}", row["contender"], found]
+
+    def step(case: dict) -> list[str]:
+        rows = case["contenders"]
+        ratio = rows["halfstep-fp16"]["bytes_counted"] / rows["fp32"]["bytes_counted"]
+        setting = [case["model"], str(case["ranks"]), str(case["megabits"] or "unlimited")]
+        return [*setting, *(f"{1e3 * row['seconds']:.1f}" for row in rows.values()), f"{ratio:.3f}"]
+
+    def forecast(row: dict) -> list[str]:
+        pairs = (f"{1e3 * s['fp32']:.0f} / {1e3 * s['fp16']:.0f}" for s in row["seconds"].values())
+        return [str(row["ranks"]), *pairs, f"{row['pays_below_gigabits']:.1f}"]
+
+    rates = [f"{each} Gbit/s" for each in model[0]["seconds"]]
+    header = ["model", "ranks", "Mbit/s", "no transfer", *CONTENDERS, "bytes, of FP32's"]
+    return "\n\n".join(
+        [
+            table("Error by norm", ["ranks", "gradients", "hook", "error"], map(error, errors)),
+            table("Milliseconds a step", header, map(step, steps)),
+            table(
+                "Modelled ms, FP32 / FP16", ["ranks", *rates, "pays below"], map(forecast, model)
+            ),
+        ]
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--rounds", type=int, default=11)
+    parser.add_argument("--out", type=Path, default=RESULTS / "distributed-link.json")
+    options = parser.parse_args()
+    if reason := why_unavailable():
+        parser.exit(2, f"{reason}\n")
+    torch.set_num_threads(1)
+    steps = [
+        {"model": model, "ranks": ranks, "megabits": megabits}
+        | on_machines(ranks, megabits, "steps", model, options.rounds)
+        for model, ranks, megabits in CASES
+    ]
+    rows = steps[-1]["contenders"]
+    ratio = rows["halfstep-fp16"]["bytes_counted"] / rows["fp32"]["bytes_counted"]
+    message = steps[0]["message_seconds"]
+    model = [scaling.modelled(n, scaling.packing_seconds(n), message, ratio) for n in (8, 64)]
+    errors = [row for ranks in (2, 3, 4) for row in on_machines(ranks, None, "extremes")]
+    write_record(options.out, rounds=options.rounds, errors=errors, steps=steps, model=model)
+    print(report(errors, steps, model))
+
+
+if __name__ == "__main__":
+    main()

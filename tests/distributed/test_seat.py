@@ -1,0 +1,78 @@
+import pytest
+
+from halfstep import HalfstepError
+from halfstep.distributed.meeting import meet
+from halfstep.distributed.routes import Route, own_address
+from halfstep.distributed.seat import first_host, seat_in
+from halfstep.distributed.watchdog import Pulses
+
+
+def seat(text):
+    return seat_in(dict(word.split("=") for word in text.split()))
+
+
+SLURM = "SLURM_PROCID=5 SLURM_NTASKS=8 SLURM_JOB_ID=2 SLURM_JOB_NODELIST=gpu[07-09,12]"
+
+
+@pytest.mark.parametrize(
+    ("variables", "expected"),
+    [
+        ("RANK=1 WORLD_SIZE=2 MASTER_ADDR=a MASTER_PORT=7", (1, 2, False, "a", 7)),
+        ("PMI_RANK=2 PMI_SIZE=3 MPI_LOCALNRANKS=3", (2, 3, True, None, 29500)),
+        ("OMPI_COMM_WORLD_RANK=0 OMPI_COMM_WORLD_SIZE=4 MASTER_ADDR=a", (0, 4, False, "a", 29500)),
+        (SLURM, (5, 8, False, "gpu07", 20016)),
+        (f"{SLURM} ENVIRONMENT=BATCH SLURM_STEP_NUM_TASKS=6", (5, 6, False, "gpu07", 20016)),
+        (f"{SLURM} RANK=0 WORLD_SIZE=2 MASTER_ADDR=a MASTER_PORT=7", (0, 2, False, "a", 7)),
+    ],
+)
+def test_each_launchers_variables(variables, expected):
+    found = seat(variables)
+    assert (found.rank, found.size, found.one_machine, found.host, found.port) == expected
+
+
+@pytest.mark.parametrize("variables", ["", "RANK=3", f"{SLURM} ENVIRONMENT=BATCH"])
+def test_a_process_on_its_own(variables):
+    assert seat(variables) is None
+
+
+@pytest.mark.parametrize("variables", ["RANK=2 WORLD_SIZE=2", "PMI_RANK=0 PMI_SIZE=many"])
+def test_a_bad_variable_is_named(variables):
+    with pytest.raises(HalfstepError, match=r"variable (RANK|PMI_SIZE) is"):
+        seat(variables)
+
+
+def test_many_machines_without_an_address_are_told_to_give_one():
+    with pytest.raises(HalfstepError, match="Set MASTER_ADDR"):
+        meet(seat("OMPI_COMM_WORLD_RANK=0 OMPI_COMM_WORLD_SIZE=4"), None, 1)
+
+
+@pytest.mark.parametrize(
+    ("nodes", "first"), [("a", "a"), ("a,b[1-2]", "a"), ("r[1,3]n[08-16].x,c", "r1n08.x")]
+)
+def test_slurms_lists(nodes, first):
+    assert first_host(nodes) == first
+
+
+def test_a_machine_whose_name_is_its_loopback_learns_its_address_from_the_others():
+    here, far = Route("127.0.0.1", "127.0.1.1"), Route("10.0.0.2", "10.0.0.1")
+    assert [own_address(each, [here, far]) for each in (here, far)] == ["10.0.0.1", "10.0.0.2"]
+    assert own_address(here, [here, here]) == "127.0.0.1"
+
+
+@pytest.mark.parametrize(
+    ("beats", "progress", "verdict"),
+    [
+        ((2, 1), [(5, 1, 0), (5, 1, 0)], "rank 1 (on b) has not answered"),
+        ((2, 2), [(5, 1, 0), (5, 2, 0)], "rank 0 (on a) has kept the others waiting"),
+        ((2, 2), [(5, 1, 0), (5, 1, 0)], "no rank has moved"),
+        ((2, 2), [(0, 1, 0), (0, 1, 0)], None),
+    ],
+)
+def test_what_a_standstill_is_blamed_on(beats, progress, verdict):
+    pulses = Pulses(["a", "b"])
+    pulses.hear([(1, *each) for each in progress])
+    pulses.pass_time(9)
+    assert pulses.stall(10) is None
+    pulses.pass_time(1)
+    pulses.hear([(beat, *each) for beat, each in zip(beats, progress, strict=True)])
+    assert (pulses.stall(10) or "").startswith(verdict) if verdict else not pulses.stall(10)
