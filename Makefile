@@ -7,7 +7,7 @@ DATA ?= ../shared/data
 PIP := $(BIN)/pip install --quiet --constraint requirements/pins.txt
 NATIVE := $(wildcard native/*.* native/*/*) setup.py
 
-.PHONY: demo test test-slow test-install sanitize format bench gpu-check
+.PHONY: demo test test-slow test-install fuzz sanitize format bench gpu-check
 
 demo: $(VENV)/.package
 	$(BIN)/halfstep demo
@@ -24,6 +24,10 @@ test-slow: $(VENV)/.peers
 
 test-install: $(VENV)/.tests
 	$(BIN)/pytest -m install
+
+# Damaged files for every reader: see docs/limits.md.
+fuzz: $(VENV)/.tests
+	$(BIN)/python -m fuzz $(if $(SECONDS),--seconds $(SECONDS)) $(if $(SEED),--seed $(SEED))
 
 # The kernels' tests on new random shapes each time, with a library that checks every access.
 SANITIZE := -fsanitize=address,undefined -fno-sanitize-recover=all

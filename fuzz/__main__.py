@@ -7,6 +7,7 @@ import argparse
 import difflib
 import faulthandler
 import resource
+import secrets
 import signal
 import sys
 import tempfile
@@ -69,11 +70,12 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("files", nargs="*", help=f"any of {', '.join(TARGETS)}; by default all")
     parser.add_argument("--seconds", type=float, default=10, help="of CPU time for each file")
-    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--seed", type=int, default=secrets.randbelow(10**6))
     arguments = parser.parse_args()
     if unknown := set(arguments.files) - set(TARGETS):
         parser.error(f"no such file: {', '.join(sorted(unknown))}")
 
+    print(f"seed {arguments.seed}")
     faulthandler.enable()
     torch.set_num_threads(1)
     cv2.setNumThreads(1)

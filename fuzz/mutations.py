@@ -44,20 +44,10 @@ def mutated_bytes(data: bytes, random: Random) -> bytes:
     # Headers hold the sizes, so half of the changes go near the start.
     at = random.randint(0, random.choice((min(len(data), 64), len(data))))
     piece = random.choice([random.randbytes(random.randint(1, 4)), random.choice(_WORDS)])
-    return random.choice(
-        [
-            *[data[:at] + piece + data[at + len(piece) :]] * 3,
-            *[
-                data[:at]
-                + bytes(b ^ 1 << random.randrange(8) for b in data[at : at + 1])
-                + data[at + 1 :]
-            ]
-            * 3,
-            data[:at] + piece + data[at:],
-            data[:at] + data[at + len(piece) :],
-            data[:at],
-        ]
-    )
+    flipped = bytes(byte ^ 1 << random.randrange(8) for byte in data[at : at + 1])
+    edits = [(piece, len(piece)), (flipped, 1), (piece, 0), (b"", len(piece)), (b"", len(data))]
+    [(inserted, removed)] = random.choices(edits, weights=(3, 3, 1, 1, 1))
+    return data[:at] + inserted + data[at + removed :]
 
 
 def _shuffled(parts: list[bytes], random: Random) -> list[bytes]:
