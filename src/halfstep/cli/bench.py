@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from halfstep.cli import options
+from halfstep.cli import inference, options
 from halfstep.cli.console import note, progress, show, show_json, table
 from halfstep.errors import HalfstepError
 
@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     metavar="NAME|FILE",
     help="What to compare with fp32. Repeat it for several.  [default: the usual ones]",
 )
+@inference.calibration
 @click.option("--train", is_flag=True, help="Time a whole training step, not inference.")
 @click.option("--graph", is_flag=True, help="With --train, replay the passes as CUDA graphs.")
 @click.option(
@@ -51,6 +52,8 @@ def command(
     model: str,
     weights: Path | None,
     precisions: tuple[str, ...],
+    calibrate: str | None,
+    ranges: str | None,
     train: bool,
     graph: bool,
     batch: int | None,
@@ -66,16 +69,23 @@ def command(
 
     from halfstep.measure.precisions import Task, compare, usual_precisions
     from halfstep.network.loading import load
-    from halfstep.policy import as_policy
+    from halfstep.network.to_onnx import calibration_of
+    from halfstep.policy import Policy, as_policy, inference_policy
 
     if graph and (layers or not train):
         raise HalfstepError(
             "--graph replays a training pass as a whole. Use it with --train and without --layers."
         )
-    for precision in precisions:
-        as_policy(precision)  # A mistake in the last is reported before the first is timed.
     target = options.set_up(device, threads, seed)
+    asked = precisions or (*usual_precisions(target), *["int8"] * bool(calibrate))
+    policies = {name: (as_policy if train else inference_policy)(name) for name in asked}
     net = load(model, weights)
+    integer = [name for name, policy in policies.items() if policy.uses_int8]
+    for name in integer or asked[:1]:
+        policies[name] = inference.policy_for(net, policies[name], calibrate, ranges)
+        calibration_of(policies[name])  # A mistake is reported before anything is timed.
+    if integer:
+        policies.setdefault("auto", Policy())
     recipe = net.definition.recipe
     # Batch norm on a 1x1 map cannot train on one image.
     usual_batch = max(2, recipe.batch // recipe.subdivisions) if train else 1
@@ -85,11 +95,15 @@ def command(
     with progress("Benchmark", 100) as bar:
         rows = compare(
             net,
-            precisions or usual_precisions(target),
+            policies,
             task,
             lambda share, what: bar(int(100 * share), status=what),
         )
 
+    medians = {row.precision: row.timing.median for row in rows}
+    for name in integer:
+        if (ratio := medians[name] / medians["auto"]) > 1:
+            note(f"{name} is slower than auto on this machine: it takes {ratio:.2f} times as long.")
     shape = [task.batch, *next(iter(net.graph.inputs.values()))]
     what = "training" if train else "inference"
     if as_json:

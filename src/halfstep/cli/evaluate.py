@@ -54,6 +54,7 @@ _LISTED = 30
 @inference.top
 @inference.preprocessing
 @options.precision
+@inference.calibration
 @options.device
 @options.threads
 @options.seed
@@ -75,6 +76,8 @@ def command(
     scale: str | None,
     channel_order: str | None,
     precision: str | None,
+    calibrate: str | None,
+    ranges: str | None,
     device: str | None,
     threads: int | None,
     seed: int,
@@ -101,7 +104,7 @@ def command(
         top=top,
     )
     dataset = open_dataset(data, split, definition.names or None)
-    engine = inference.engine_for(definition, stored, precision, chosen, threads)
+    engine = inference.engine_for(definition, stored, precision, chosen, threads, calibrate, ranges)
     with progress("Scoring", len(dataset)) as bar:
         scores = evaluate(engine, dataset, scoring, bar)
 

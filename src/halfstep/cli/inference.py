@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from halfstep.cli.console import note
+from halfstep.cli.console import note, progress
 from halfstep.errors import HalfstepError, counted, warn
 
 if TYPE_CHECKING:
@@ -17,6 +17,8 @@ if TYPE_CHECKING:
     from halfstep.engine.engine import Engine
     from halfstep.engine.pipeline import Times
     from halfstep.formats.model import Definition, Weights
+    from halfstep.network.network import Network
+    from halfstep.policy import Policy
 
 FRACTION = click.FloatRange(0, 1)
 
@@ -51,6 +53,21 @@ def preprocessing(function: Callable[..., None]) -> Callable[..., None]:
         help="What the network expects.  [default for all three: the model's own]",
     )
     return mean(scale(order(function)))
+
+
+def calibration(function: Callable[..., None]) -> Callable[..., None]:
+    """The options of `policy_for`."""
+    data = click.option(
+        "--calibrate",
+        metavar="DATA",
+        help="For int8: a data set, whose training images are used, or a folder of images.",
+    )
+    ranges = click.option(
+        "--ranges",
+        type=click.Choice(["least-error", "percentile", "min-max"]),
+        help="How --calibrate picks each value's range.  [default: least-error]",
+    )
+    return data(ranges(function))
 
 
 def with_levels(
@@ -89,19 +106,44 @@ def _number(option: str, word: str) -> float:
     raise HalfstepError(f"{option} has {word!r}. Give {wanted}.")
 
 
+def policy_for(
+    net: "Network", precision: "str | Policy | None", calibrate: str | None, ranges: Any
+) -> "Policy":
+    """What -p, --calibrate and --ranges ask for."""
+    import torch
+
+    from halfstep.engine.exporter import Exporter
+    from halfstep.engine.snapshot import snapshot
+    from halfstep.formats.onnx import libraries
+
+    policy = net.definition.inference_precision(precision or ("int8" if calibrate else None))
+    if calibrate is None and ranges:
+        raise HalfstepError("--ranges says how to calibrate. Give --calibrate DATA with it.")
+    if calibrate is None:
+        return policy
+    libraries.onnx()
+    exporter = Exporter(snapshot(net, torch.device("cpu")), net.definition)
+    with progress("Calibrating") as bar:
+        return exporter.calibrated(policy, calibrate, ranges or "least-error", bar)
+
+
 def engine_for(
     definition: "Definition",
     weights: "Weights | None",
     precision: str | None,
     device: "torch.device",
     threads: int | None,
+    calibrate: str | None = None,
+    ranges: str | None = None,
 ) -> "Engine":
     from halfstep.engine.compiler import compile
     from halfstep.network.network import Network
 
     if weights is None:
         warn("the model's weights are random, so its results mean nothing. Give --weights.")
-    return compile(Network(definition, weights).eval(), precision, threads=threads, device=device)
+    net = Network(definition, weights).eval()
+    policy = policy_for(net, precision, calibrate, ranges)
+    return compile(net, policy, threads=threads, device=device)
 
 
 def report_times(times: "Times") -> None:

@@ -59,7 +59,7 @@ def command(
 
     chosen = options.set_up(device, threads, seed)
     definition, stored = read_named(model, weights)
-    policy, net = definition.precision(precision), Network(definition, stored).eval()
+    policy, net = definition.inference_precision(precision), Network(definition, stored).eval()
     # An engine leaves out the losses of a training net.
     plan = make_plan(find_layers(net), policy, capabilities_of(chosen), training=False)
     plan = plan.with_layers(compile(net, policy, threads=threads, device=chosen).plan.layers)

@@ -21,8 +21,8 @@ precision = click.option(
     "--precision",
     "-p",
     metavar="NAME|FILE",
-    help="auto, fp32, tf32, fp16, bf16, pure-fp16, pure-bf16, int16, or a policy file.  "
-    "[default: a prototxt's own settings, else auto]",
+    help="auto, fp32, tf32, fp16, bf16, pure-fp16, pure-bf16, int16, int8 (inference only), or a "
+    "policy file.  [default: a prototxt's own settings, else auto]",
 )
 device = click.option(
     "--device",

@@ -44,6 +44,7 @@ _LISTED = 12
 @click.option("--no-draw", is_flag=True, help="Write no files.")
 @inference.preprocessing
 @options.precision
+@inference.calibration
 @options.device
 @options.threads
 @options.seed
@@ -62,6 +63,8 @@ def command(
     scale: str | None,
     channel_order: str | None,
     precision: str | None,
+    calibrate: str | None,
+    ranges: str | None,
     device: str | None,
     threads: int | None,
     seed: int,
@@ -78,7 +81,7 @@ def command(
     search = Search(threshold=threshold, overlap=nms)
     definition, stored = read_named(model, weights, names)
     definition = inference.with_levels(definition, mean, scale, channel_order)
-    engine = inference.engine_for(definition, stored, precision, chosen, threads)
+    engine = inference.engine_for(definition, stored, precision, chosen, threads, calibrate, ranges)
     pipeline, gallery = Pipeline(engine), Gallery(out, [source.name for source in inputs])
     if not pipeline.definition.names and pipeline.heads:
         note("The model has no class names, so classes go by number. Give --names FILE.")

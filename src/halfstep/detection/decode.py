@@ -39,7 +39,7 @@ class Detections:
 
 
 @dataclass(frozen=True)
-class _Candidates:
+class Candidates:
     """The slots of one head that may score above the threshold, still on the device."""
 
     images: Tensor
@@ -66,7 +66,7 @@ def decode(
             values.append(boxes)
             first_slot += raw.offsets[0, ..., 0].numel()
             continue
-        found = _candidates(head, raw.float(), input_size, threshold)
+        found = candidates(head, raw.float(), input_size, threshold)
         row, label = (found.scores > threshold).nonzero(as_tuple=True)
         numbers.append(torch.stack([found.images[row], found.slots[row] + first_slot, label], 1))
         values.append(torch.cat([found.boxes[row], found.scores[row, label, None]], 1))
@@ -104,7 +104,7 @@ def _anchored(head: Head) -> AnchorHead:
     return head
 
 
-def _candidates(head: Head, raw: Tensor, input_size: Size, threshold: float) -> _Candidates:
+def candidates(head: Head, raw: Tensor, input_size: Size, threshold: float) -> Candidates:
     if isinstance(head, Grid):
         return _grid_candidates(head, raw)
     head = _anchored(head)
@@ -125,7 +125,7 @@ def _candidates(head: Head, raw: Tensor, input_size: Size, threshold: float) -> 
         scores *= 1 - slots.uncertainties(fields).mean(-1, keepdim=True)
     priors = slots.priors_of(head, (rows, columns), input_size, raw.device).at(slot)
     boxes = priors.decode(slots.coordinates(head, fields))
-    return _Candidates(image, slot, boxes, scores, rows * columns * anchors)
+    return Candidates(image, slot, boxes, scores, rows * columns * anchors)
 
 
 def _blocks(head: Grid, raw: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -138,7 +138,7 @@ def _blocks(head: Grid, raw: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     return classes.softmax(-1) if head.softmax else classes, confidences, boxes
 
 
-def _grid_candidates(head: Grid, raw: Tensor) -> _Candidates:
+def _grid_candidates(head: Grid, raw: Tensor) -> Candidates:
     classes, confidences, boxes = _blocks(head, raw)
     count = head.side**2 * head.boxes
     index = torch.arange(len(raw) * count, device=raw.device)
@@ -147,4 +147,4 @@ def _grid_candidates(head: Grid, raw: Tensor) -> _Candidates:
     centre = (torch.stack([cell % head.side, cell // head.side], 1) + position) / head.side
     boxes = torch.cat([centre, size.square() if head.sqrt else size], 1)
     scores = (confidences[..., None] * classes[:, :, None]).reshape(-1, head.classes)
-    return _Candidates(index // count, index % count, boxes, scores, count)
+    return Candidates(index // count, index % count, boxes, scores, count)

@@ -4,6 +4,7 @@ import math
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -12,11 +13,16 @@ from torch.utils._pytree import tree_leaves
 
 from halfstep.engine.backend import Visit
 from halfstep.engine.cuda.capture import current, upload
+from halfstep.engine.exporter import Exporter
+from halfstep.engine.integer import IntegerSelection
 from halfstep.engine.probes import INPUT_ERRORS, run_or_refuse
 from halfstep.engine.selection import Selection
 from halfstep.errors import HalfstepError, warn
+from halfstep.files import StrPath, write_atomically
 from halfstep.formats.model import Definition
+from halfstep.formats.onnx.writer import Options, Outputs, serialized
 from halfstep.network.network import Network
+from halfstep.policy import Policy, inference_policy
 from halfstep.precision.plan import Plan
 from halfstep.precision.tf32 import tf32
 
@@ -33,7 +39,7 @@ class Engine:
         reference: nn.Module,
         definition: Definition | None,
         plan: Plan,
-        select: Callable[[Any], Selection],
+        select: Callable[[Any], Selection | IntegerSelection],
         device: torch.device,
         threads: int | None,
     ) -> None:
@@ -43,7 +49,9 @@ class Engine:
         self.device = device
         self._reference, self._first_plan, self._select = reference, plan, select
         self._threads, self._lock = threads, threading.RLock()
-        self._selection: Selection | None = None
+        self._selection: Selection | IntegerSelection | None = None
+        self._sample: tuple[int, ...] | None = None
+        """The shape of one of the latest inputs."""
         if definition is not None:
             with self._running():
                 self._selected(None)
@@ -64,6 +72,8 @@ class Engine:
             if isinstance(x, Tensor) and not x.numel():
                 return self._exactly(x)
             selection = self._selected(x)
+            if self.definition is None:
+                self._sample = tuple(x.shape[1:])
             try:
                 outputs = selection.backend(x)
             except INPUT_ERRORS:
@@ -100,13 +110,43 @@ class Engine:
 
         return predict(self, sources, threshold=threshold, overlap=overlap, top=top)
 
+    def save(
+        self,
+        path: StrPath,
+        precision: StrPath | Policy | None = None,
+        *,
+        outputs: Outputs = "decoded",
+        symmetric: bool = False,
+    ) -> None:
+        """Writes an `.onnx` file for batches of any size, as `Network.save` does.
+
+        `precision` defaults to the engine's own, with its calibration. A PyTorch module is written
+        for inputs of the size that it was last called with.
+        """
+        if Path(path).suffix.lower() != ".onnx":
+            raise HalfstepError(f"{path}: an engine is saved as ONNX. End the name in .onnx.")
+        if self.definition is None and self._sample is None:
+            raise HalfstepError("the size of the model's input is unknown. Call the engine first.")
+        policy = self._first_plan.policy if precision is None else inference_policy(precision)
+        with self._running():
+            export = Exporter(self._reference, self.definition)(policy, self._sample).export
+        write_atomically(path, serialized(export, Options(outputs=outputs, symmetric=symmetric)))
+        export.report_fallbacks()
+
+    def _profile(self, x: Any) -> dict[str, float] | None:
+        """Seconds by layer, from a back end that keeps its own. Not public."""
+        with self._running():
+            x = self._accept(x)
+            profile = getattr(self._selected(x).backend, "seconds_by_layer", None)
+            return profile and profile(x)
+
     def _trace(self, x: Any, visit: Visit) -> None:
         """Shows `visit` each layer's output as the back end makes it. Not public."""
         with self._running():
             x = self._accept(x)
             self._selected(x).backend.trace(x, visit)
 
-    def _selected(self, x: Any) -> Selection:
+    def _selected(self, x: Any) -> Selection | IntegerSelection:
         if self._selection is None:
             with tf32(False):
                 self._selection = self._select(x)

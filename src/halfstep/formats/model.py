@@ -9,7 +9,7 @@ from torch import Tensor
 from halfstep.errors import HalfstepError
 from halfstep.files import StrPath
 from halfstep.graph.graph import Graph
-from halfstep.policy import Policy, as_policy
+from halfstep.policy import Policy, as_policy, inference_policy
 from halfstep.recipe import Preprocessing, Recipe
 
 
@@ -34,6 +34,10 @@ class Definition:
     layout: tuple[StoredLayer, ...] = ()
     policy: Policy | None = None
     """The precision that the model asks for, should the user not."""
+
+    def inference_precision(self, asked: StrPath | Policy | None) -> Policy:
+        """As `precision`, with any INT8 left in."""
+        return self.precision(None) if asked is None else inference_policy(asked)
 
     def precision(self, asked: StrPath | Policy | None) -> Policy:
         """What the user asked for, else the model's own policy, else `auto`."""

@@ -38,7 +38,7 @@ class _Stopwatch:
 
 def inference_by_layer(engine: Engine, x: Tensor) -> dict[str, float]:
     """Seconds by layer. A layer fused into the next is counted there."""
-    return _medians(
+    return engine._profile(x) or _medians(
         lambda watch: engine._trace(x, lambda name, _: watch.charge(name)), engine.device
     )
 

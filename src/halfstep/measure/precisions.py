@@ -1,7 +1,7 @@
 """One model in several precisions, timed in turns and compared with FP32."""
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from halfstep.engine.check import relative_error
-from halfstep.engine.compiler import compile
+from halfstep.engine.compiler import build_engine
 from halfstep.errors import HalfstepError
 from halfstep.graph.graph import Shape
 from halfstep.graph.measures import targets_of
@@ -17,6 +17,7 @@ from halfstep.measure.layers import inference_by_layer, training_by_layer
 from halfstep.measure.timing import Timing, Work, interleave
 from halfstep.measure.workloads import random_batch, random_images, steady_recipe
 from halfstep.network.network import Network
+from halfstep.policy import Policy
 from halfstep.precision.plan import Plan
 from halfstep.training.learner import Learner
 
@@ -75,9 +76,9 @@ def usual_precisions(device: torch.device) -> tuple[str, ...]:
 
 
 def compare(
-    net: Network, precisions: Sequence[str], task: Task, progress: Progress = lambda *_: None
+    net: Network, policies: Mapping[str, Policy], task: Task, progress: Progress = lambda *_: None
 ) -> list[Row]:
-    """A row for FP32, and one for each other precision."""
+    """A row for FP32, and one for each other policy."""
     shapes = [
         shape for name, shape in net.graph.inputs.items() if name not in targets_of(net.graph)
     ]
@@ -86,11 +87,13 @@ def compare(
             f"the model has {len(shapes)} inputs, and only one can be made up for "
             "it. Time it from Python, with inputs of your own."
         )
-    names = list(dict.fromkeys(["fp32", *precisions]))
+    policies = {"fp32": Policy("fp32"), **policies}
+    names = list(policies)
     contenders = {}
     for done, name in enumerate(names):
         progress(done / len(names) / 2, f"preparing {name}")
-        contenders[name] = (_training if task.train else _inference)(net, name, shapes[0], task)
+        prepare = _training if task.train else _inference
+        contenders[name] = prepare(net, policies[name], shapes[0], task)
     timings = interleave(
         {name: each.work for name, each in contenders.items()},
         seconds=task.seconds * len(names),
@@ -110,18 +113,18 @@ def compare(
     return rows
 
 
-def _inference(net: Network, precision: str, shape: Shape, task: Task) -> _Contender:
-    engine = compile(net, precision, device=task.device)
+def _inference(net: Network, policy: Policy, shape: Shape, task: Task) -> _Contender:
+    engine = build_engine(net, policy, task.device)
     x = random_images(shape, task.batch, task.device)
     return _Contender(
         lambda: engine(x), engine(x), lambda: engine.plan, lambda: inference_by_layer(engine, x)
     )
 
 
-def _training(net: Network, precision: str, shape: Shape, task: Task) -> _Contender:
+def _training(net: Network, policy: Policy, shape: Shape, task: Task) -> _Contender:
     recipe = steady_recipe(net.definition.recipe, task.batch, subdivisions=1)
     twin = Network(net.definition, net.weights())
-    learner = Learner(twin, recipe, precision, task.device, graph=task.graph)
+    learner = Learner(twin, recipe, policy, task.device, graph=task.graph)
     batch = random_batch(net.graph, shape, task.batch, task.device)
     return _Contender(
         lambda: learner.learn(batch),

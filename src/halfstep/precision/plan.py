@@ -213,6 +213,9 @@ def resolve(
         return LayerPlan(layer.name, layer.kind, asked, FP32, reason=reason)
 
     multiplies = layer.role == "product" or layer.geometry is not None
+    if asked.forward_type == "int8":  # Only the engine's runtime can say which layers take it.
+        kernel = "fp32" * multiplies
+        return LayerPlan(layer.name, layer.kind, asked, FP32, kernel, pending=multiplies)
     settings, reasons, pending = asdict(asked), [], False
     if "auto" in settings.values():
         automatic, reason, pending = _automatic(layer, multiplies, capabilities, training)

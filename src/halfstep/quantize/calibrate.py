@@ -1,8 +1,9 @@
-"""Two passes over some inputs: one for the size of each channel, one for each value's histogram."""
+"""Calibration in two passes over some inputs."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from math import inf
+from typing import Literal
 
 import torch
 from torch import Tensor
@@ -13,24 +14,20 @@ from halfstep.formats.onnx.layer_types import PASSING, activation_of
 from halfstep.graph.graph import Graph
 from halfstep.graph.ops import LINEAR, Activation
 from halfstep.network.network import Network
-from halfstep.quantize.equalization import factors_for
-from halfstep.quantize.observation import observe
-from halfstep.quantize.ranges import BINS, Method, range_of
+from halfstep.quantize.equalization import channel_sizes, factors_for
+from halfstep.quantize.ranges import Scaled, least_error, min_max, percentile
+from halfstep.quantize.statistics import ByChannel, by_channel
 
 Progress = Callable[[int, int], object]
+"""Takes the steps done and their total."""
+Method = Literal["least-error", "percentile", "min-max"]
+_After = dict[str, tuple[Activation, str]]
 
-_SAMPLE = 1 << 16
-"""About how many numbers of a value go into its histogram from each image."""
-
-
-@dataclass
-class _Channels:
-    low: Tensor
-    high: Tensor
-    total: Tensor
-    """The sum of the images' means."""
+_JUDGED = 40
+"""The inputs on which `least-error` tries its ranges, at a backward pass each."""
 
 
+@torch.no_grad()
 def calibrate(
     folded: Network,
     inputs: Sequence[Tensor],
@@ -40,65 +37,42 @@ def calibrate(
     """`folded` is on the CPU and in FP32, and `inputs` are batches of one."""
     graph = folded.graph
     if len(graph.inputs) > 1:
-        raise HalfstepError(
-            "the model has several inputs, and INT8 is calibrated on one. Use fp16."
-        )
+        raise HalfstepError("the model has several inputs, and INT8 takes one. Use fp16.")
 
-    def counting(first: int) -> Iterator[Tensor]:
-        for done, x in enumerate(inputs, first):
+    again = {"least-error": inputs[:_JUDGED], "percentile": inputs, "min-max": []}[method]
+
+    def one_pass(some: Sequence[Tensor], first: int) -> Iterator[Tensor]:
+        for done, x in enumerate(some, first):
             yield x.contiguous(memory_format=torch.channels_last) if x.dim() == 4 else x
-            progress(done + 1, 2 * len(inputs))
+            progress(done + 1, len(inputs) + len(again))
 
-    seen: dict[str, _Channels] = {}
-
-    def measure(name: str, x: Tensor) -> None:
-        rows = _rows(x)
-        low, high, mean = rows.amin(0), rows.amax(0), rows.mean(0)
-        if old := seen.get(name):
-            low, high, mean = low.minimum(old.low), high.maximum(old.high), mean + old.total
-        seen[name] = _Channels(low, high, mean)
-
-    observe(folded, counting(0), measure)
-    for name, each in seen.items():
-        if not each.total.isfinite().all():
-            raise HalfstepError(
-                f"{name} holds NaN or infinity on the calibration images, in FP32 too. Check the "
-                "weights and how the images are prepared."
-            )
-    after = _activations_after(graph)
-    peaks = {name: each.high.maximum(-each.low) for name, each in seen.items()}
-    for name in peaks.keys() & after.keys():
-        if after[name].function in ("relu", "leaky"):
-            peaks[name] = seen[name].high.maximum(-seen[name].low * abs(after[name].slope))
-    by_layer = factors_for(graph, peaks)
-    factors = {name: by_layer[name.removesuffix(".sums")] for name in seen}
-    extremes = {
-        name: (float((x.low / factors[name]).min()), float((x.high / factors[name]).max()))
-        for name, x in seen.items()
-    }
-    counts: dict[str, Tensor] = defaultdict(lambda: torch.zeros(BINS))
-
-    def count(name: str, x: Tensor) -> None:
-        rows = _rows(x)
-        # An odd stride does not keep to the same columns of a map.
-        stride = rows.numel() // _SAMPLE | 1
-        counts[name] += torch.histc(rows[::stride] / factors[name], BINS, *extremes[name])
-
-    varying = {name for name, (low, high) in extremes.items() if low < high}
-    if method != "min-max":
-        observe(folded, counting(len(inputs)), lambda n, x: count(n, x) if n in varying else None)
-    ranges = {
-        name: range_of(
-            counts[name], ends, after.get(name, LINEAR), method if name in varying else "min-max"
+    seen, after = by_channel(folded, one_pass(inputs, 0)), _activations_after(graph)
+    after = {name: each for name, each in after.items() if name in seen and each[1] in seen}
+    scaled, second = _equalized(graph, seen, after), one_pass(again, len(inputs))
+    if method == "least-error" and len(inputs) > 1:
+        parts = (
+            {name: x.of(slice(first, None, 2)) for name, x in seen.items()} for first in (0, 1)
         )
-        for name, ends in extremes.items()
-    }
+        leaks = {
+            name: (result, activation.slope)
+            for name, (activation, result) in after.items()
+            if activation.function in ("relu", "leaky")
+        }
+        halves = [_equalized(graph, part, after) for part in parts]
+        ranges = least_error(folded, second, scaled, halves, leaks)
+    else:
+        ranges = percentile(folded, second, scaled) if method == "percentile" else min_max(scaled)
+    for name, (activation, _) in after.items():
+        if activation.function in ("relu", "relu6"):
+            ranges[name] = 0.0, min(ranges[name][1], 6 if activation.function == "relu6" else inf)
+
+    factors = scaled.factors
     tensors = folded.state_dict()
     products = {
         node.name: Channels(
             factors[source := node.inputs[0]],
             factors[node.name],
-            (seen[source].total / len(inputs) / factors[source]).bfloat16().float(),
+            (seen[source].mean / factors[source]).bfloat16().float(),
             float(weight_of(node, tensors).norm()),
         )
         for node in graph.nodes
@@ -107,23 +81,28 @@ def calibrate(
     return Calibration(ranges, products)
 
 
-def _rows(x: Tensor) -> Tensor:
-    """(positions, channels)"""
-    return x.movedim(1, -1).reshape(-1, x.shape[1]) if x.dim() > 1 else x.reshape(-1, 1)
+def _equalized(graph: Graph, seen: Mapping[str, ByChannel], after: _After) -> Scaled:
+    sizes = {}
+    for node in (node for node in graph.nodes if node.name in seen):
+        sums = f"{node.name}.sums" if f"{node.name}.sums" in seen else node.name
+        activation, result = after.get(sums, (LINEAR, sums))
+        sizes[node.name] = channel_sizes(seen[sums], seen[result], activation)
+    factors = factors_for(graph, sizes)
+    return Scaled(seen, {name: factors[name.removesuffix(".sums")] for name in seen})
 
 
-def _activations_after(graph: Graph) -> dict[str, Activation]:
-    """For the values that nothing but an activation reads."""
+def _activations_after(graph: Graph) -> _After:
+    """For each value that nothing but an activation reads: that, and the value that it gives."""
     readers = defaultdict(list)
     for node in graph.nodes:
         for name in node.inputs:
             readers[name].append(node)
-    after = {f"{node.name}.sums": activation_of(node.op) for node in graph.nodes}
+    after = {f"{node.name}.sums": (activation_of(node.op), node.name) for node in graph.nodes}
     for node in reversed(graph.nodes):
         if len(readers[node.name]) == 1 and node.name not in graph.outputs:
             (reader,) = readers[node.name]
             if isinstance(reader.op, Activation):
-                after[node.name] = reader.op
+                after[node.name] = reader.op, reader.name
             elif isinstance(reader.op, PASSING) and reader.name in after:
                 after[node.name] = after[reader.name]
-    return {name: x for name, x in after.items() if not x.function.startswith("normalize")}
+    return after

@@ -17,6 +17,7 @@ from halfstep.formats.onnx.layer_types import PASSING, activation_of
 from halfstep.graph import arrays, maps, ops
 from halfstep.graph.graph import Graph, Node, Shape
 from halfstep.graph.ssd import PriorBox
+from halfstep.quantize.statistics import ByChannel
 
 _HOMOGENEOUS = ("linear", "relu", "leaky", "ramp")
 _BY_CHANNEL = (
@@ -29,25 +30,38 @@ _FIXED = 0
 _QUIET = 0.25
 """No channel counts as smaller than this share of its layer's median. One that slept through the
 calibration images may wake on others."""
-_STRENGTH = 1.0
+_RATIOS = 2 ** torch.tensor(sorted(np.arange(-3, 3.5, 0.5), key=abs), dtype=torch.float32)[:, None]
+"""1 comes first, and wins where the results say nothing."""
 
 Classes = NDArray[np.int64]
 
 
-def factors_for(graph: Graph, peaks: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """For each value, given each channel's largest magnitude. BF16 holds them exactly."""
-    classes = {name: each for name, each in _tied_channels(graph).items() if name in peaks}
-    sizes = torch.zeros(1 + max(int(each.max()) for each in classes.values()))
+def channel_sizes(sums: ByChannel, result: ByChannel, activation: ops.Activation) -> Tensor:
+    """What to divide each channel by, so that all fit one range from -ratio to 1.
+
+    A leaky ReLU has a grid before it and one after. A low ratio suits the channels that are mostly
+    positive and a high one the others, so the ratio is the one that costs the results least.
+    """
+    above, below = sums.highs.amax(0).relu(), (-sums.lows.amin(0)).relu()
+    if activation.function == "relu":
+        return above
+    slope = abs(activation.slope) if activation.function == "leaky" else 1.0
+    sizes = above.maximum(below / _RATIOS)
+    noise = sums.weight * (1 + _RATIOS) ** 2 + result.weight * (1 + slope * _RATIOS) ** 2
+    return sizes[(noise * sizes.square()).sum(1).argmin()]
+
+
+def factors_for(graph: Graph, sizes: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """For each value, given each layer's `channel_sizes`. BF16 holds them exactly."""
+    classes = {name: torch.from_numpy(each) for name, each in _tied_channels(graph).items()}
+    factors = torch.zeros(1 + max(int(each.max()) for each in classes.values()))
     for node in graph.nodes:
         if node.name in classes and (is_product(node.op) or _is_sum(node)):
-            peak = peaks[node.name]
-            floor = _QUIET * peak[peak > 0].median() if peak.any() else torch.tensor(1.0)
-            sizes.scatter_reduce_(
-                0, torch.from_numpy(classes[node.name]), peak.maximum(floor), "amax"
-            )
-    factors = sizes.pow(_STRENGTH).bfloat16().float()
+            size = sizes[node.name]
+            floor = _QUIET * size[size > 0].median() if size.any() else torch.tensor(1.0)
+            factors.scatter_reduce_(0, classes[node.name], size.maximum(floor), "amax")
     factors[_FIXED] = 1
-    return {name: factors[torch.from_numpy(each)] for name, each in classes.items()}
+    return {name: factors[each].bfloat16().float() for name, each in classes.items()}
 
 
 def _is_sum(node: Node) -> bool:

@@ -1,21 +1,19 @@
-"""A folded network run on inputs, with each of its values shown to an observer."""
+"""A folded network's values, shown to an observer as it runs."""
 
-from collections.abc import Callable, Iterable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from functools import partial
 
-import torch
 from torch import Tensor, nn
 
 from halfstep.formats.onnx.body import CLAMPS
 from halfstep.graph import ops
 from halfstep.network.network import Network
 
-Observer = Callable[[str, Tensor], None]
 
-
-def observe(folded: Network, inputs: Iterable[Tensor], observer: Observer) -> None:
-    """Shows the input, each layer's output, and as `LAYER.sums` what an activation reads."""
+@contextmanager
+def watching(folded: Network, observer: Callable[[str, Tensor], object]) -> Iterator[None]:
+    """Shows each layer's output, and as `LAYER.sums` what its own activation reads."""
 
     def show(name: str, _: nn.Module, __: object, output: Tensor) -> None:
         observer(name, output)
@@ -24,7 +22,7 @@ def observe(folded: Network, inputs: Iterable[Tensor], observer: Observer) -> No
         if len(terms) == 2 and terms[0].shape == terms[1].shape:
             observer(name, terms[0] + terms[1])
 
-    with ExitStack() as hooks, torch.no_grad():
+    with ExitStack() as hooks:
         for node in folded.graph.nodes:
             layer, op, sums = folded.get_submodule(node.name), node.op, f"{node.name}.sums"
             hooks.enter_context(layer.register_forward_hook(partial(show, node.name)))
@@ -37,6 +35,4 @@ def observe(folded: Network, inputs: Iterable[Tensor], observer: Observer) -> No
             else:
                 product = layer.get_submodule(op.kind.lower())
                 hooks.enter_context(product.register_forward_hook(partial(show, sums)))
-        for x in inputs:
-            observer(next(iter(folded.graph.inputs)), x)
-            folded(x)
+        yield

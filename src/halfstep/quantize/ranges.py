@@ -1,58 +1,121 @@
-"""From the histogram of a value to the range that its 256 levels cover."""
+"""The range that the 256 levels of each value cover: by percentile, or for the least error."""
 
-from typing import Literal
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from halfstep.formats.onnx.calibration import Range
-from halfstep.graph.ops import Activation
-from halfstep.network.activations import activate
+from halfstep.network.network import Network
+from halfstep.quantize.importance import values_and_gradients
+from halfstep.quantize.observation import watching
+from halfstep.quantize.statistics import ByChannel, rows_of
 
-Method = Literal["least-error", "percentile", "min-max"]
-METHODS: tuple[Method, ...] = ("least-error", "percentile", "min-max")
-
-BINS = 1024
+_BINS = 1024
 _TAIL = 1e-5
 """The share of the numbers that `percentile` leaves out at each end."""
-_SHARES = torch.logspace(0, -1.5, 48)
-"""Of an extreme, where `least-error` tries to cut."""
-_CLIPPING = 1.0
+_SHARES = 2 ** torch.arange(-1.5, 1.01, 0.25)
+"""Of an extreme, where `least_error` tries to end the range."""
+_SLACK = 0.15
+"""The share by which the squared error may grow in exchange for room for unseen images."""
 
 
-def range_of(counts: Tensor, extremes: Range, after: Activation, method: Method) -> Range:
-    """`counts` span `extremes`. `after` is the activation that alone reads the value."""
-    low, high = extremes
-    centres = low + (torch.arange(BINS) + 0.5) * ((high - low) / BINS)
-    if method == "percentile":
-        below = counts.double().cumsum(0) / counts.sum()
-        ends = torch.searchsorted(below, torch.tensor([_TAIL, 1 - _TAIL]).double())
-        half = (high - low) / BINS / 2
-        low, high = float(centres[ends[0]]) - half, float(centres[ends[1]]) + half
-    elif method == "least-error":
-        low, high = _least_error(counts, centres, extremes, after)
-    if after.function in ("relu", "relu6"):
-        return 0.0, min(high, 6.0) if after.function == "relu6" else high
-    return min(low, 0.0), max(high, 0.0)
+@dataclass(frozen=True)
+class Scaled:
+    """Some of the inputs' statistics, and the factors that equalisation makes of them."""
+
+    seen: Mapping[str, ByChannel]
+    factors: Mapping[str, Tensor]
+
+    def extremes(self, name: str) -> Range:
+        return self.seen[name].extremes(self.factors[name])
 
 
-def _least_error(counts: Tensor, centres: Tensor, extremes: Range, after: Activation) -> Range:
-    """Clipping against rounding, both as the activation passes them on.
+def min_max(scaled: Scaled) -> dict[str, Range]:
+    return {name: scaled.extremes(name) for name in scaled.seen}
 
-    A leaky ReLU shrinks an error below zero tenfold, so most of that side can be given up.
+
+def percentile(folded: Network, inputs: Iterable[Tensor], scaled: Scaled) -> dict[str, Range]:
+    ranges = min_max(scaled)
+    counts = {name: torch.zeros(_BINS).double() for name, (a, b) in ranges.items() if a < b}
+
+    def count(name: str, x: Tensor) -> None:
+        if name in counts:
+            counts[name] += torch.histc(rows_of(x) / scaled.factors[name], _BINS, *ranges[name])
+
+    with watching(folded, count):
+        for x in inputs:
+            count(next(iter(folded.graph.inputs)), x)
+            folded(x)
+    for name, each in counts.items():
+        edges, below = torch.linspace(*ranges[name], _BINS + 1), each.cumsum(0) / each.sum()
+        first, last = int((below <= _TAIL).sum()), int((below < 1 - _TAIL).sum())
+        ranges[name] = min(float(edges[first]), 0.0), max(float(edges[last + 1]), 0.0)
+    return ranges
+
+
+def least_error(
+    folded: Network,
+    inputs: Iterable[Tensor],
+    scaled: Scaled,
+    halves: Sequence[Scaled],
+    leaks: Mapping[str, tuple[str, float]],
+) -> dict[str, Range]:
+    """Weighs what clipping costs the model's results against what rounding does.
+
+    A detector's late layers find things by their rare peaks, and new images have higher ones. So
+    each input is clipped at the extremes of the half of the inputs that it is not in, and a range
+    may come out wider than anything seen. `halves` are of the even and of the odd inputs. `leaks`
+    gives the result and the slope of a ReLU or leaky ReLU that alone reads a value.
     """
+    ranges = min_max(scaled)
+    clipping = _clipping_errors(folded, inputs, halves)
+    errors = {}
+    for name in clipping.keys() - {result for result, _ in leaks.values()}:
+        lows, highs = ranges[name][0] * _SHARES[:, None], ranges[name][1] * _SHARES
+        result, slope = leaks.get(name, (None, 1.0))
+        noise = _weight(scaled, name) * (highs - lows * bool(slope)) ** 2
+        noise += _weight(scaled, result) * (highs - lows * slope) ** 2 if result else 0
+        errors[name] = noise / (12 * 255**2) + clipping[name][0][:, None] + clipping[name][1]
+        # An end that both halves reach is a limit, as of pixels or of a sigmoid.
+        ends = zip(*(half.seen[name].extremes() for half in halves), strict=True)
+        for side, (one, other) in zip((errors[name], errors[name].T), ends, strict=True):
+            if abs(one - other) <= 1e-4 * abs(one):
+                side[_SHARES > 1] = torch.inf
+    slack = _SLACK * sum(float(each.min()) for each in errors.values()) / max(len(errors), 1)
+    room = _SHARES[:, None].log() + _SHARES.log()
+    for name, each in errors.items():
+        widest = room.masked_fill(each > each.min() + slack, -torch.inf).argmax()
+        low, high = (float(_SHARES[at]) for at in divmod(int(widest), len(_SHARES)))
+        ranges[name] = ranges[name][0] * low, ranges[name][1] * high
+        # Equalisation gives both the same factors.
+        if name in leaks and leaks[name][1] >= 0:
+            ranges[leaks[name][0]] = ranges[name][0] * leaks[name][1], ranges[name][1]
+    return ranges
 
-    def passed(x: Tensor) -> Tensor:
-        return activate(x[..., None], after)[..., 0]
 
-    lows, highs = min(extremes[0], 0) * _SHARES, max(extremes[1], 0) * _SHARES
-    exact, width = passed(centres), (extremes[1] - extremes[0]) / BINS
-    slopes = (passed(centres + width / 2) - passed(centres - width / 2)) / width
-    below = (passed(centres.maximum(lows[:, None])) - exact).square() @ counts
-    above = (passed(centres.minimum(highs[:, None])) - exact).square() @ counts
-    # Zero is on every grid, and after a ReLU it is most of the numbers.
-    rounded = (slopes.square() * (centres.abs() > width)) @ counts
-    steps = (highs - lows[:, None]) / 255
-    errors = _CLIPPING * (below[:, None] + above) + rounded * steps.square() / 12
-    row, column = divmod(int(errors.argmin()), len(_SHARES))
-    return float(lows[row]), float(highs[column])
+def _weight(scaled: Scaled, name: str) -> float:
+    return float(scaled.seen[name].weight @ scaled.factors[name].square())
+
+
+def _clipping_errors(
+    folded: Network, inputs: Iterable[Tensor], halves: Sequence[Scaled]
+) -> dict[str, Tensor]:
+    """(2, shares): the mean squared error of the results if a value is cut below, and above."""
+    found: dict[str, list[Tensor]] = {}
+    generator, bounds = torch.Generator().manual_seed(1), list(map(min_max, halves))
+    for number, x in enumerate(inputs):
+        other = 1 - number % 2
+        values, gradients, _ = values_and_gradients(folded, x, generator)
+        for name, gradient in gradients.items():
+            rows, slopes, sides = rows_of(values[name]), rows_of(gradient), []
+            for end in bounds[other][name]:
+                limits = halves[other].factors[name] * end
+                beyond = rows > limits * _SHARES[0] if end >= 0 else rows < limits * _SHARES[0]
+                where = beyond.nonzero(as_tuple=True) if end else ([], [])
+                limit = limits[where[1]]
+                lost = (rows[where] / limit - _SHARES[:, None]).relu_()
+                sides.append((lost @ (slopes[where] * limit)).square())
+            found.setdefault(name, []).append(torch.stack(sides).nan_to_num())
+    return {name: torch.stack(each).mean(0) for name, each in found.items()}

@@ -1,0 +1,121 @@
+"""An engine's model, from a file or from PyTorch, as the ONNX writer takes it."""
+
+import copy
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor, fx, nn
+from torch.utils._pytree import tree_unflatten
+
+from halfstep.errors import HalfstepError
+from halfstep.formats.model import Definition, Weights
+from halfstep.formats.onnx.aten import TRACED_BATCH
+from halfstep.formats.onnx.writer import Export
+from halfstep.formats.pytorch.program import ExportError
+from halfstep.formats.pytorch.reader import read
+from halfstep.graph.fold_batchnorm import fold_batchnorm
+from halfstep.graph.graph import Shape, describe
+from halfstep.network.network import Network
+from halfstep.network.to_onnx import calibration_of, export_of
+from halfstep.policy import PRESETS, Policy
+from halfstep.precision.layers import find_layers
+from halfstep.precision.plan import asked_settings
+from halfstep.quantize.calibrate import Method, Progress, calibrate
+from halfstep.quantize.images import Data, calibration_inputs
+
+
+@dataclass(frozen=True)
+class Exported:
+    export: Export
+    layers: Mapping[str, Sequence[str | None]]
+    """For each node, the layers of the plan whose work it does."""
+    finish: Callable[[Sequence[Tensor]], Any]
+    """From the raw outputs of the file to what the model returns."""
+
+
+class Exporter:
+    def __init__(self, reference: nn.Module, definition: Definition | None) -> None:
+        """`reference` is a snapshot, and `definition` that of the network it was taken of."""
+        self._reference, self._definition = reference, definition
+
+    def __call__(self, policy: Policy, sample: Shape | None, batch: int = TRACED_BATCH) -> Exported:
+        """`sample` is the shape of one input. None: as the model declares it."""
+        if isinstance(self._reference, Network) and self._definition:
+            return self._graph(self._reference, policy, sample)
+        assert sample is not None
+        return self._module(policy, (batch, *sample))
+
+    def calibrated(
+        self,
+        policy: Policy,
+        data: Data,
+        method: Method = "least-error",
+        progress: Progress = lambda *_: None,
+    ) -> Policy:
+        if not policy.uses_int8:
+            raise HalfstepError(
+                f"only int8 is calibrated, and the precision is {policy}. Ask for int8, or leave "
+                "the calibration data out."
+            )
+        inputs = calibration_inputs(data, self._definition)
+        if len(shapes := {tuple(x.shape[1:]) for x in inputs}) > 1:
+            raise HalfstepError("the calibration inputs differ in shape. Resize them to one.")
+        if isinstance(self._reference, Network):
+            self._reference.checked_inputs({next(iter(self._reference.graph.inputs)): inputs[0]})
+        export = self(Policy("fp32"), shapes.pop(), batch=1).export
+        with torch.inference_mode(False):
+            found = calibrate(network_of(export), [x.clone() for x in inputs], method, progress)
+        return replace(policy, calibration=found.as_text())
+
+    def _graph(self, folded: Network, policy: Policy, sample: Shape | None) -> Exported:
+        assert self._definition is not None
+        graph = folded.graph
+        inputs = {**graph.inputs, next(iter(graph.inputs)): sample} if sample else graph.inputs
+        resized = replace(folded.definition, graph=replace(graph, inputs=inputs))
+        export = export_of(resized, folded.state_dict(), find_layers(folded), policy)
+        names = {node: alias for alias, node in self._definition.graph.aliases.items()}
+        places = list(map(list(dict.fromkeys(graph.outputs)).index, graph.outputs))
+        return Exported(
+            replace(export, output_names=names),
+            {node.name: [node.name] for node in graph.nodes},
+            lambda outputs: tuple(outputs[place] for place in places),
+        )
+
+    def _module(self, policy: Policy, shape: Shape) -> Exported:
+        model, calibration = self._reference, calibration_of(policy)
+        if len(shape) != 4:
+            raise HalfstepError(
+                f"a PyTorch model must take images for INT8 or ONNX, and the input is "
+                f"{describe(shape[1:])}. Give it batch, channels, height and width."
+            )
+        if any(each.is_cuda for each in (*model.parameters(), *model.buffers())):
+            model = copy.deepcopy(model).cpu()
+        settings = asked_settings(find_layers(model), policy)
+        try:
+            reading = read(model, torch.empty(shape), list(settings))
+        except ExportError as error:
+            raise HalfstepError(
+                f"{type(model).__name__} cannot be exported for inputs of {describe(shape[1:])} "
+                f"({error}). INT8 and ONNX need code that torch.export can trace."
+            ) from None
+        graph, tensors = fold_batchnorm(reading.graph, reading.tensors)
+        asked = {
+            node: (PRESETS[policy.base] if first is None else settings[first]).forward_type
+            for node, (first, *_) in reading.layers.items()
+        }
+
+        def finish(outputs: Sequence[Tensor]) -> Any:
+            given = iter(outputs)
+            leaves = [next(given) if isinstance(x, fx.Node) else x for x in reading.tail.outputs]
+            return tree_unflatten(leaves, reading.structure)
+
+        export = Export(Definition(graph), tensors, asked, calibration, tail=reading.tail)
+        return Exported(export, reading.layers, finish)
+
+
+def network_of(export: Export) -> Network:
+    """In FP32, on the CPU."""
+    weights = Weights(dict(export.tensors))
+    return Network(export.definition, weights, copy=False).eval().requires_grad_(False)

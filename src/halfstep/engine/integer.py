@@ -1,0 +1,139 @@
+"""The back end for a plan with INT8 layers: the model's ONNX form, in ONNX Runtime."""
+
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import replace
+from functools import lru_cache
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
+
+from halfstep.engine.backend import Backend, Visit
+from halfstep.engine.check import relative_error
+from halfstep.engine.exporter import Exported, Exporter
+from halfstep.engine.selection import Selection
+from halfstep.errors import HalfstepError, some_of, warn
+from halfstep.formats.onnx.session import Session, kernels_of
+from halfstep.formats.onnx.writer import Options, serialized
+from halfstep.graph.graph import Shape
+from halfstep.policy import FP32, Policy, Settings
+from halfstep.precision.plan import Plan
+
+_SHAPES = 4
+"""Each input size has its own session, with its own copy of the weights."""
+_INTEGER_KERNELS = {"QLinearConv", "QGemm", "QLinearMatMul"}
+_FLOAT_KERNELS = {"Conv", "FusedConv", "NhwcFusedConv", "Gemm", "FusedGemm"}
+_SLACK = 0.05
+
+
+class IntegerBackend:
+    name = "ONNX Runtime"
+
+    def __init__(self, exporter: Exporter, policy: Policy, device: torch.device) -> None:
+        self._exporter, self._policy, self._device = exporter, policy, device
+        self.loaded = lru_cache(_SHAPES)(self._load)
+
+    def __call__(self, x: Tensor) -> Any:
+        exported, _, session = self.loaded(tuple(x.shape[1:]))
+        return exported.finish(session(x))
+
+    def trace(self, x: Tensor, visit: Visit) -> None:
+        """No layer's output leaves the runtime."""
+        self(x)
+
+    def seconds_by_layer(self, x: Tensor) -> dict[str, float]:
+        exported, model, _ = self.loaded(tuple(x.shape[1:]))
+        seconds: dict[str, float] = defaultdict(float)
+        for kernel in kernels_of(model, x, self._device):
+            if layer := next(iter(exported.layers.get(kernel.layer, ())), None):
+                seconds[layer] += kernel.seconds
+        return dict(seconds)
+
+    def _load(self, sample: Shape) -> tuple[Exported, bytes, Session]:
+        exported = self._exporter(self._policy, sample)
+        if len(exported.export.definition.graph.inputs) > 1:
+            raise HalfstepError("the model has several inputs, and INT8 takes one. Use fp16.")
+        model = serialized(exported.export, Options(outputs="raw", symmetric=self._on_card))
+        return exported, model, Session(model, self._device)
+
+    @property
+    def _on_card(self) -> bool:
+        return self._device.type == "cuda"
+
+
+class IntegerSelection:
+    """As `Selection`. If the runtime proves wrong, the policy runs without its INT8."""
+
+    backend: Backend
+
+    def __init__(
+        self,
+        backend: IntegerBackend,
+        reference: nn.Module,
+        asked: Plan,
+        probe: Tensor,
+        floats: Callable[[], Selection],
+    ) -> None:
+        """`asked` has the policy's layers, and `probe` is one input."""
+        self.backend, self._floats = backend, floats
+        self._fallback: Selection | None = None
+        exported, model, session = backend.loaded(tuple(probe.shape[1:]))
+        exported.export.report_fallbacks()
+        self.plan = _observed(asked, exported, model, probe)
+        # The runtime's fused kernels must agree with the same file run node by node, in floats,
+        # about as well as that agrees with FP32.
+        plain = Session(model, optimized=False)(probe)
+        exact = [x for x in tree_leaves(reference(probe.clone())) if isinstance(x, Tensor)]
+        rounding = _distance(tree_leaves(exported.finish(plain)), exact)
+        if not (error := _distance(session(probe), plain)) <= 2 * rounding + _SLACK:
+            self._fall_back(f"ONNX Runtime's integer kernels are off by {error:.0%} on this device")
+
+    @property
+    def exact(self) -> bool:
+        return self._fallback is not None and self._fallback.exact
+
+    def repair(self, x: Any) -> None:
+        if self._fallback is None:
+            return self._fall_back("the INT8 plan makes an output infinite or NaN")
+        self._fallback.repair(x)
+        self.backend, self.plan = self._fallback.backend, self._fallback.plan
+        return None
+
+    def _fall_back(self, problem: str) -> None:
+        self._fallback = self._floats()
+        self.backend, self.plan = self._fallback.backend, self._fallback.plan
+        warn(f"{problem}. The network runs in {self.plan.policy.base} instead.")
+
+
+def _distance(found: Any, expected: Any) -> float:
+    tensors = (x.cpu() for x in found if isinstance(x, Tensor))
+    return max(relative_error(a, b.cpu()) for a, b in zip(tensors, expected, strict=True))
+
+
+def _observed(asked: Plan, exported: Exported, model: bytes, probe: Tensor) -> Plan:
+    """The plan, with the kernels that the runtime's profile shows."""
+    ran = defaultdict(set)
+    for kernel in kernels_of(model, probe, probe.device, runs=1):
+        ran[kernel.layer].add(kernel.operator)
+    layers = {
+        x.name: replace(x, resolved=FP32, kernel=x.kernel and "fp32", reason="", algorithm="")
+        for x in asked.layers
+    }
+    for node, kind in exported.export.types.items():
+        name = "fp32" if kind.name == "bf16" else kind.name
+        floats = ran[node] & _FLOAT_KERNELS and not ran[node] & _INTEGER_KERNELS
+        emulated = {"int8": floats, "fp16": not probe.is_cuda}.get(name)
+        for layer in (layers[each] for each in exported.layers[node] if each is not None):
+            layers[layer.name] = replace(
+                layer,
+                resolved=Settings.of(name),
+                kernel=layer.kernel and name + " emulated" * bool(emulated),
+                reason=kind.reason,
+            )
+    if slow := [name for name, layer in layers.items() if layer.kernel == "int8 emulated"]:
+        warn(f"ONNX Runtime multiplies these INT8 layers in floats, slowly: {some_of(slow)}.")
+    if not any(layer.kernel.startswith("int8") for layer in layers.values()):
+        warn("no layer runs in INT8: the last product before an output never does.")
+    return asked.with_layers(replace(layer, pending=False) for layer in layers.values())
