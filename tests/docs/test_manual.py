@@ -89,8 +89,8 @@ def run_command(words, cli, monkeypatch):
         case ["python" | "python3", "-m", module, *arguments]:
             # A benchmark takes minutes, so it only has to know its flags.
             monkeypatch.setattr("sys.argv", [module, *arguments])
-            with monkeypatch.context() as patch, pytest.raises(Parsed):
-                patch.setattr("argparse.ArgumentParser.parse_args", parse_and_stop)
+            monkeypatch.setattr("argparse.ArgumentParser.parse_args", parse_and_stop)
+            with pytest.raises(Parsed):
                 runpy.run_module(module, run_name="__main__")
         case _:
             pytest.fail(f"no way to run {shlex.join(words)}")
