@@ -16,6 +16,7 @@ from halfstep.kernels import cpu, triton
 from halfstep.measure.precisions import Progress, Row, Task, compare, usual_precisions
 from halfstep.measure.weights import plausible_weights
 from halfstep.network.network import Network
+from halfstep.policy import Policy
 from halfstep.precision.cards import automatic, card_of
 
 _CHANNELS, _SIDE = 128, 26
@@ -99,7 +100,7 @@ def examine(device: torch.device, progress: Progress = lambda *_: None) -> Findi
     for done, (name, (net, train)) in enumerate(workloads.items()):
         progress(done / len(workloads), name)
         task = Task(device=device, batch=batch, train=train, seconds=_SECONDS)
-        rows[name] = compare(net, _worth_timing(device), task)
+        rows[name] = compare(net, {x: Policy(x) for x in _worth_timing(device)}, task)
     if on_gpu:
         return Finding(str(device), card_of(device).name, rows, tuple(_gpu_facts(device)))
     return Finding(str(device), _processor(), rows, tuple(_cpu_facts()))
