@@ -15,10 +15,11 @@ from benchmarks.records import RESULTS, table, write_record
 
 
 def train(options: argparse.Namespace, compress: str) -> dict[str, object]:
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = Path(options.runs or scratch, compress)
         command = [options.mpiexec, "-n", options.ranks, sys.executable, "-m", "halfstep", "train"]
         command += ["cnn", options.data, "--epochs", options.epochs, "--compress", compress]
-        command += ["--precision", options.precision, "--out", folder, "--json"]
+        command += ["--precision", options.precision, "--out", folder, "--resume", "--json"]
         result = json.loads(subprocess.check_output(list(map(str, command))))
     return {
         "compress": compress,
@@ -37,6 +38,7 @@ def main() -> None:
     parser.add_argument("--epochs", type=int, default=10)
     parser.add_argument("--precision", default="auto")
     parser.add_argument("--mpiexec", default=shutil.which("mpiexec.mpich") or "mpiexec")
+    parser.add_argument("--runs", help="a folder to keep the runs in, and to resume them from")
     parser.add_argument("--out", type=Path, default=RESULTS / "distributed-mnist.json")
     options = parser.parse_args()
     version = subprocess.check_output([options.mpiexec, "--version"], text=True)
