@@ -11,8 +11,8 @@ if TYPE_CHECKING:
     from halfstep.network.loading import load
     from halfstep.policy import Policy, Rule
     from halfstep.precision.audit import audit
+    from halfstep.precision.prepare import prepare
     from halfstep.precision.repair import DivergenceError
-    from halfstep.precision.stepper import prepare
 
 __version__ = "0.1.0"
 __all__ = [
@@ -36,7 +36,7 @@ _HOMES = {
     "audit": "halfstep.precision.audit",
     "compile": "halfstep.engine.compiler",
     "load": "halfstep.network.loading",
-    "prepare": "halfstep.precision.stepper",
+    "prepare": "halfstep.precision.prepare",
 }
 
 

@@ -1,6 +1,7 @@
 import copy
 import json
 import random
+import warnings
 
 import numpy as np
 import pytest
@@ -96,11 +97,12 @@ def test_a_mask_of_infinities_is_not_blamed():
 
 
 def test_underflow_that_spoils_the_loss_promotes_its_layer():
-    model = nn.Sequential(nn.Linear(1, 1), nn.Sigmoid())
-    nn.init.constant_(model[0].bias, -25)
-    stepper = stepper_for(model, loss_scale="off")
-    result = stepper.step(lambda: -model(torch.zeros(1)).log())
-    assert (result.loss, promoted(stepper)) == (pytest.approx(25), ["1"])
+    model = nn.Sequential(nn.Linear(1, 1, bias=False), nn.Linear(1, 1, bias=False))
+    nn.init.constant_(model[0].weight, 2**-13)
+    nn.init.constant_(model[1].weight, 2**-13)  # FP16 holds each, and not their product.
+    stepper = stepper_for(model, loss_scale=2**-16)
+    result = stepper.step(lambda: -model(torch.ones(1)).log2())
+    assert (result.loss, promoted(stepper)) == (26, ["1"])
 
 
 @pytest.mark.parametrize("size", [1.5, 100, 1e7])
@@ -139,6 +141,38 @@ def test_the_scale_grows_and_keeps_tiny_gradients(monkeypatch, precision):
     scales = [stepper.step(lambda: model(torch.ones(1)).sum() * 2**-26).scale for _ in range(5)]
     assert scales == [2**16, 2**16, 2**17, 2**17, 2**18]
     assert float(model.weight.grad) == pytest.approx(2**-26, rel=1e-3)
+
+
+def test_the_scale_comes_back_from_an_outlier_and_tiny_gradients_with_it():
+    model = nn.Linear(1, 1, bias=False)
+    stepper = stepper_for(model, "fp16", clip_norm=1)
+
+    def step(size):
+        return stepper.step(lambda: model(torch.ones(1)).sum() * size)
+
+    step(2**-26)
+    with pytest.warns(HalfstepWarning, match=r"gradient of 1e\+07 .* outlier"):
+        assert step(1e7).scale < 2**-7
+    results = [step(2**-26) for _ in range(30)]
+    assert [each.scale for each in results[-5:]] == [2**16] * 5
+    assert not any(each.repairs for each in results)
+    assert float(model.weight.grad) == 2**-26
+
+
+def test_a_scale_that_has_to_stay_low_stops_climbing_and_is_reported_once_under_1():
+    model = nn.Linear(1, 1, bias=False)
+    stepper = stepper_for(model, "fp16", clip_norm=1)
+
+    def steps(*sizes):
+        with warnings.catch_warnings(record=True) as heard:
+            warnings.simplefilter("always")
+            results = [stepper.step(lambda s=s: model(torch.ones(1)).sum() * s) for s in sizes]
+        return [len(each.repairs) for each in results], [str(each.message) for each in heard]
+
+    repairs, heard = steps(0.1, *[1e3] * 10)
+    assert (sum(repairs), repairs[-5:], len(heard)) == (2, [0] * 5, 1)
+    [message] = steps(1e4, 1e5, 1e6)[1]
+    assert "At this scale FP16 loses gradients under" in message
 
 
 @pytest.mark.parametrize("precision", ["fp32", "fp16", "int16"])

@@ -1,4 +1,5 @@
 import copy
+import functools
 import json
 import signal
 from pathlib import Path
@@ -229,6 +230,28 @@ def test_the_average_agrees_with_pytorchs(convnet, batch):
         other.step(loss_of(twin, batch))
     torch.testing.assert_close(ours.ema.state_dict(), theirs.module.state_dict())
     assert not torch.equal(theirs.module[0].weight, twin[0].weight)
+
+
+@pytest.mark.parametrize("precision", ["pure-fp16", "pure-bf16"])
+@pytest.mark.parametrize("copied", ["before", "after"])
+def test_pytorchs_average_follows_16_bit_weights_in_fp32(convnet, batch, precision, copied):
+    optimizer = SGD(convnet.parameters(), 0.1)
+    if copied == "after":
+        prepare(convnet, optimizer, precision)
+    average = AveragedModel(convnet, multi_avg_fn=get_ema_multi_avg_fn(0.999))
+    stepper, weight, seen = (
+        prepare(convnet, optimizer, precision, ema=average),
+        convnet[0].weight,
+        [],
+    )
+    for _ in range(10):
+        stepper.step(loss_of(convnet, batch))
+        seen.append(weight.detach().double())
+    moved = functools.reduce(lambda mean, each: mean.lerp(each, 0.001), seen) - seen[0]
+    assert (average.module[0].weight - seen[0] - moved).norm() < 0.01 * moved.norm()
+    assert convnet[0].weight is weight
+    assert weight.element_size() == 2
+    assert average(batch[0]).isfinite().all()
 
 
 def test_sparse_gradients_are_unscaled_and_clipped():

@@ -5,13 +5,12 @@ import signal
 import socket
 import subprocess
 import sys
-import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 
 from halfstep.distributed.seat import LOOPBACK
 from halfstep.errors import HalfstepError
+from halfstep.signals import handling
 
 LISTENER = "HALFSTEP_LISTENER"
 """The descriptor of the socket at which rank 0 serves the store, so that no port is raced for."""
@@ -29,8 +28,16 @@ def launch(command: Sequence[str], size: int, tell: Callable[[str], None]) -> in
     if sys.platform == "win32":
         raise HalfstepError("Halfstep cannot start ranks on Windows. Start them with torchrun.")
     ranks: list[subprocess.Popen[bytes]] = []
+
+    def pass_on(number: int) -> None:
+        for process in ranks:
+            process.send_signal(number)
+
+    stops = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
     try:
-        with _passing_on_signals(ranks):
+        with handling(
+            [each for each in stops if signal.getsignal(each) != signal.SIG_IGN], pass_on
+        ):
             with socket.create_server((LOOPBACK, 0), backlog=4 * size) as listener:
                 for rank in range(size):
                     ranks.append(_start(command, rank, size, listener))
@@ -89,21 +96,3 @@ def _killed(rank: int, number: int) -> str:
     known = {each.value: each.name for each in signal.Signals}
     hint = ", perhaps for lack of memory" if number == signal.SIGKILL else ""
     return f"rank {rank} was killed by {known.get(number, f'signal {number}')}{hint}."
-
-
-@contextmanager
-def _passing_on_signals(ranks: Sequence[subprocess.Popen[bytes]]) -> Iterator[None]:
-    def pass_on(number: int, frame: object) -> None:
-        for process in ranks:
-            process.send_signal(number)
-
-    numbers = [signal.SIGINT, signal.SIGTERM, signal.SIGHUP]
-    if threading.current_thread() is not threading.main_thread():
-        numbers = []  # Python delivers signals to the main thread only.
-    heeded = (number for number in numbers if signal.getsignal(number) != signal.SIG_IGN)
-    before = {number: signal.signal(number, pass_on) for number in heeded}
-    try:
-        yield
-    finally:
-        for number, handler in before.items():
-            signal.signal(number, handler)

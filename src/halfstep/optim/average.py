@@ -1,6 +1,7 @@
-"""An exponential moving average of a model's weights."""
+"""Averages of a model's weights: our own moving one, or the user's `AveragedModel`."""
 
 from collections.abc import Mapping
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -35,9 +36,33 @@ class MovingAverage:
             tensor.copy_(state[key])
 
 
+def widen_average(average: nn.Module) -> None:
+    """A copy of a 16-bit model would round away all but the largest of its changes."""
+    for tensor in (*average.parameters(), *average.buffers()):
+        tensor.data = _wide(tensor.data)
+
+
+def update_average(average: Any, model: nn.Module) -> None:
+    """`AveragedModel` cannot mix formats, so for its update the model holds FP32 copies."""
+    tables = [] if isinstance(average, MovingAverage) else [m._parameters for m in model.modules()]
+    slots = [(t, key, p) for t in tables for key, p in t.items() if p is not None and _narrow(p)]
+    copies = {p: nn.Parameter(p.detach().float(), p.requires_grad) for _, _, p in slots}
+    try:
+        for table, key, parameter in slots:
+            table[key] = copies[parameter]
+        average.update_parameters(model)
+    finally:
+        for table, key, parameter in slots:
+            table[key] = parameter
+
+
 def _tensors_of(model: nn.Module) -> dict[str, Tensor]:
     return {key: value for key, value in model.state_dict().items() if isinstance(value, Tensor)}
 
 
+def _narrow(x: Tensor) -> bool:
+    return x.dtype in (torch.float16, torch.bfloat16)
+
+
 def _wide(x: Tensor) -> Tensor:
-    return x.float() if x.dtype in (torch.float16, torch.bfloat16) else x
+    return x.float() if _narrow(x) else x

@@ -1,20 +1,20 @@
 """One batch's forward and backward passes, which can be run again from the same start."""
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from halfstep.errors import HalfstepError
+from halfstep.precision.company import Company
+from halfstep.precision.outsiders import Outsiders
 from halfstep.precision.probe import Origin, Probe
 from halfstep.precision.ranks import Ranks
-from halfstep.precision.rollback import Rollback
-from halfstep.precision.runtime import Runtime
 from halfstep.precision.storage import HALVES, WIDE
 from halfstep.precision.tf32 import tf32
 
@@ -41,33 +41,47 @@ class Findings:
     fp16_gradient: tuple[float, str | None]
 
 
-@dataclass
 class Batch:
-    closures: Sequence[Closure]
-    parameters: list[Tensor]
-    runtime: Runtime
-    rollback: Rollback
-    ranks: Ranks
-    unscales: bool
-    """False where gradients are in 16 bits, and must stay scaled until they are widened."""
+    def __init__(
+        self,
+        closures: Sequence[Closure],
+        parameters: list[Tensor],
+        company: Company,
+        ranks: Ranks,
+        unscales: bool,
+    ) -> None:
+        self.closures, self.parameters = closures, parameters
+        self.company, self.ranks = company, ranks
+        self.unscales = unscales
+        """False where gradients are in 16 bits, and must stay scaled until they are widened."""
+        self.outsiders = Outsiders(parameters)
+        self._runtime, self._rollback = company.runtime, company.rollback
 
     def run(self, scale: float) -> Outcome:
         """Leaves the gradient of the mean loss in the parameters."""
-        return self._judge(self._passes(scale, None), scale)
+        return self._judge(self._passes(scale), scale)
+
+    def explore(self, scale: float) -> Outcome:
+        """As `run`, and finds out what else the closures touch."""
+        with self.company.discovering():
+            return self._judge(self._passes(scale, follows=True), scale)
 
     def replay(self, scale: float) -> Findings:
-        self.rollback.restore()
-        probe = Probe(self.runtime.model, self.runtime.layers)
-        with probe.watching():
-            loss = self._passes(scale, probe)
+        self._rollback.restore()
+        company, plans = self.company, len(self.company.runtimes)
+        probe = Probe(nn.ModuleList([self._runtime.model, *company.guests]), company.layers)
+        with company.discovering(), probe.watching():
+            loss = self._passes(scale, probe, follows=True)
         # Batch norm's kernel changes its statistics without returning them.
         origin = (
             probe.origin_of([loss])
-            or probe.origin_of(self.rollback.statistics())
-            or probe.origin_of(self.gradients())
+            or probe.origin_of(self._rollback.statistics())
+            or probe.origin_of([*self.gradients(), *_gradients_of(self.outsiders.parameters)])
             or probe.likeliest
         )
         outcome = self._judge(loss, scale)
+        if any(self.ranks.gather(len(company.runtimes) > plans)):
+            return self.replay(scale)  # This probe did not know the new model's layers.
 
         reports = self.ranks.gather((origin, probe.peaks, probe.fp16_gradient))
         origins = [(each, rank) for rank, (each, _, _) in enumerate(reports) if each is not None]
@@ -79,35 +93,38 @@ class Batch:
         return Findings(outcome, origin, rank if len(reports) > 1 else None, peaks, gradient)
 
     def gradients(self) -> list[Tensor]:
-        """As dense real tensors that share the gradients' memory."""
-        gradients = [p.grad for p in self.parameters if p.grad is not None]
-        return [_dense(g) if g.is_sparse or g.is_complex() else g for g in gradients]
+        return _gradients_of(self.parameters)
 
     def clear_gradients(self) -> None:
-        for parameter in self.parameters:
+        for parameter in (*self.parameters, *self.outsiders.parameters):
             parameter.grad = None
 
-    def _passes(self, scale: float, probe: Probe | None) -> Tensor:
+    def _passes(self, scale: float, probe: Probe | None = None, follows: bool = False) -> Tensor:
+        self.outsiders.set_aside(self.company.parameters)
         self.clear_gradients()
         count, losses = len(self.closures), []
-        on_card = self.runtime.device.type == "cuda"
-        with torch.enable_grad(), tf32(self.runtime.plan.tf32) if on_card else nullcontext():
+        on_card = self._runtime.device.type == "cuda"
+        with torch.enable_grad(), tf32(self._runtime.plan.tf32) if on_card else nullcontext():
             for index, closure in enumerate(self.closures):
                 if probe is not None:
                     probe.start_closure(index)
                 with self.ranks.accumulating() if index + 1 < count else nullcontext():
                     loss = _checked(closure())
+                    if follows:
+                        self.company.follow(loss)
+                        self.outsiders.set_aside(self.company.parameters, probe is not None)
                     with self.ranks.on_trial(scale):
                         _backward(loss, scale / count)
                 losses.append(loss.detach())
         return losses[0] if count == 1 else torch.stack(losses).mean()
 
     def _judge(self, loss: Tensor, scale: float) -> Outcome:
-        flags = torch.zeros(3, dtype=torch.float32, device=self.runtime.device)
+        flags = torch.zeros(3, dtype=torch.float32, device=self._runtime.device)
         forward, backward, value = flags.unbind()
         value.copy_(loss)
-        _check_and_multiply([value, *self.rollback.statistics()], forward, 1.0)
+        _check_and_multiply([value, *self._rollback.statistics()], forward, 1.0)
         _check_and_multiply(self.gradients(), backward, 1 / scale if self.unscales else 1.0)
+        _check_and_multiply(_gradients_of(self.outsiders.parameters), backward, 1.0)
         self.ranks.mean_(flags)
         bad_forward, bad_backward, number = flags.tolist()  # The step's one wait for the device.
         return Outcome(number, scale, not bad_forward, not (bad_forward or bad_backward))
@@ -116,6 +133,12 @@ class Batch:
 def _blame(found: tuple[Origin, int]) -> tuple[Any, ...]:
     origin, rank = found
     return not origin.in_data, origin.direction != "forward", origin.source, origin.order, rank
+
+
+def _gradients_of(parameters: Iterable[Tensor]) -> list[Tensor]:
+    """As dense real tensors that share the gradients' memory."""
+    gradients = [p.grad for p in parameters if p.grad is not None]
+    return [_dense(g) if g.is_sparse or g.is_complex() else g for g in gradients]
 
 
 def _dense(gradient: Tensor) -> Tensor:

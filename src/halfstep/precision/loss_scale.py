@@ -1,24 +1,29 @@
 """The factor that lifts FP16 gradients out of the range where they flush to zero."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 INITIAL = 2.0**16
 FLOOR = 2.0**-16
 """Below 1, because a summed loss can overflow unscaled. Above 0, which would erase gradients."""
 CEILING = 2.0**32
 GROWTH_INTERVAL = 1000
+STEEP = 2.0**6
+"""A fall by this factor is taken for the work of an outlier."""
 
 
 @dataclass(frozen=True)
 class LossScale:
     """Off is a fixed scale of 1. A dynamic one is a power of two, so scaling rounds nothing.
 
-    After `GROWTH_INTERVAL` applied steps in a row it doubles. Only a repair lowers it.
+    After `GROWTH_INTERVAL` applied steps in a row it doubles. Only a repair lowers it. After a
+    steep fall it doubles at every step until it is back or overflows, because thousands of steps
+    at an outlier's scale would flush the usual gradients to zero.
     """
 
     value: float = 1.0
     dynamic: bool = False
     good_steps: int = 0
+    climbing_to: float = 0.0
 
     @classmethod
     def of(cls, setting: str | float) -> "LossScale":
@@ -29,9 +34,18 @@ class LossScale:
     def after_good_step(self) -> "LossScale":
         if not self.dynamic:
             return self
+        if self.climbing_to:
+            goal = self.climbing_to if 2 * self.value < self.climbing_to else 0.0
+            return LossScale(2 * self.value, True, 0, goal)
         if self.good_steps + 1 < GROWTH_INTERVAL:
             return LossScale(self.value, True, self.good_steps + 1)
         return LossScale(min(2 * self.value, CEILING), True)
 
-    def lowered_to(self, value: float) -> "LossScale":
-        return self if value >= self.value else replace(self, value=value, good_steps=0)
+    def lowered_to(self, value: float, proven: bool) -> "LossScale":
+        """`proven`: the present value has served an update, and is worth going back to."""
+        if value >= self.value:
+            return self
+        steep = proven and value * STEEP <= self.value
+        return LossScale(
+            value, self.dynamic, 0, max(self.value, self.climbing_to) if steep else 0.0
+        )

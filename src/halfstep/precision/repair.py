@@ -1,6 +1,7 @@
 """Finding out why a step was not finite, and changing the least that makes it finite."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from typing import Any, Literal
 
@@ -10,8 +11,9 @@ from torch import nn
 from halfstep.errors import HalfstepError, warn
 from halfstep.policy import FP32
 from halfstep.precision.batch import Batch, Findings, Outcome
+from halfstep.precision.company import Company
 from halfstep.precision.loss_scale import FLOOR
-from halfstep.precision.plan import Plan
+from halfstep.precision.plan import LayerPlan
 from halfstep.precision.probe import Origin
 from halfstep.precision.text import mention
 
@@ -50,9 +52,9 @@ def repair(batch: Batch, failed: Outcome, dynamic: bool) -> tuple[Outcome, list[
 
     The outcome's scale and the installed plan are those to go on with.
     """
-    runtime, repairs = batch.runtime, []
-    batch.rollback.restore()
-    check_weights(runtime.model)
+    company, repairs = batch.company, []
+    company.rollback.restore()
+    check_weights(company.runtime.model)
     reference: Findings | None = None
     # A sound forward pass nearly always means that the scale has just grown too far.
     suspect = dynamic and failed.forward_finite and failed.scale > FLOOR
@@ -62,16 +64,17 @@ def repair(batch: Batch, failed: Outcome, dynamic: bool) -> tuple[Outcome, list[
             found = _search_scale(batch, found)
         if found.outcome.finite:
             break
+        _check_guests(company)
         if found.origin is not None and found.origin.in_data:
             return failed, [_bad_data(found.origin, found.rank)]
         reference = reference or _reference(batch)
-        name = _culprit(runtime.plan, found.origin)
+        name = _culprit(company.promotable, found.origin)
         if name is None or not reference.outcome.finite:
             if reference.origin is not None and reference.origin.in_data:
                 return failed, [_bad_data(reference.origin, reference.rank)]
             raise DivergenceError(_divergence(reference))
         repairs.append(_promotion(name, found.origin, reference))
-        runtime.use(runtime.plan.promoting([name], f"promoted after a {repairs[-1].diagnosis}"))
+        company.promote(name, f"promoted after a {repairs[-1].diagnosis}")
         found = batch.replay(failed.scale)
 
     if found.outcome.scale < failed.scale:
@@ -84,16 +87,23 @@ def repair(batch: Batch, failed: Outcome, dynamic: bool) -> tuple[Outcome, list[
     return found.outcome, repairs
 
 
-def check_weights(model: nn.Module) -> None:
+def check_weights(model: nn.Module, whose: str = "") -> None:
     statistics = [(name, each) for name, each in model.named_buffers() if "running_" in name]
     for name, tensor in [*model.named_parameters(), *statistics]:
         if nn.parameter.is_lazy(tensor) or tensor.is_meta:
             continue
         if bad := int((~tensor.detach().isfinite()).sum()):
             raise DivergenceError(
-                f"{name} is not finite in {bad} of its {tensor.numel()} values. Go back to the "
-                "last good checkpoint; if an update did this, lower the learning rate."
+                f"{whose}{name} is not finite in {bad} of its {tensor.numel()} values. Go back to "
+                "the last good checkpoint; if an update did this, lower the learning rate."
             )
+
+
+def _check_guests(company: Company) -> None:
+    """One that was first called in this step had been spoiled before it could be copied."""
+    company.rollback.restore_buffers()
+    for module in company.guests:
+        check_weights(module, f"in a {type(module).__name__} that the closure calls, ")
 
 
 def _in_backward(found: Findings) -> bool:
@@ -122,18 +132,16 @@ def _search_scale(batch: Batch, found: Findings) -> Findings:
 
 
 def _reference(batch: Batch) -> Findings:
-    with batch.runtime.trying(batch.runtime.in_fp32()):
+    with batch.company.in_fp32():
         # 16-bit weights get 16-bit gradients under any plan, and those need a scale that fits.
         return batch.replay(1.0 if batch.unscales else FLOOR)
 
 
-def _culprit(plan: Plan, origin: Origin | None) -> str | None:
+def _culprit(layers: Mapping[str, LayerPlan], origin: Origin | None) -> str | None:
     """The layer at fault or, if that is FP32 already, the latest one that fed it 16-bit values."""
     suspects = [] if origin is None else [origin.layer, *reversed(origin.upstream)]
-    suspects += [layer.name for layer in plan.layers]
-    if plan.plain:
-        return None
-    return next((n for n in suspects if n is not None and plan[n].resolved != FP32), None)
+    narrow = [name for name, layer in layers.items() if layer.resolved != FP32]
+    return next((name for name in [*suspects, *narrow] if name in narrow), None)
 
 
 def _place(origin: Origin) -> str:

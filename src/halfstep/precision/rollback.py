@@ -1,5 +1,6 @@
 """Undoing what a forward pass changes: buffers, and the state of the random generators."""
 
+import copy
 import random
 from typing import Any
 
@@ -20,6 +21,23 @@ class Rollback:
         self._signature: list[Any] = []
         self._watched: list[int] = []
         self._generators: tuple[Any, ...] = ()
+
+    def twin(self) -> "Rollback":
+        """One for the same modules, with marks of its own."""
+        twin = copy.copy(self)
+        twin._signature, twin._copies = [], []
+        return twin
+
+    def include(self, module: nn.Module) -> None:
+        """Adds the module's own buffers, as if they had been marked as they are now."""
+        self._tables.append(table := module._buffers)
+        for key, buffer in table.items():
+            if buffer is not None:
+                if _should_stay_finite(buffer):
+                    self._watched.append(len(self._slots))
+                self._slots.append((table, key))
+                self._buffers.append(buffer)
+                self._copies.append(buffer.detach().clone())
 
     def mark(self) -> None:
         """Remembers the present."""
@@ -48,14 +66,14 @@ class Rollback:
 
     @torch.no_grad()
     def restore_buffers(self) -> None:
-        for (table, key), buffer, copy in zip(
+        for (table, key), buffer, saved in zip(
             self._slots, self._buffers, self._copies, strict=True
         ):
             table[key] = buffer
-            if buffer.shape != copy.shape:
-                buffer.resize_(copy.shape)
-            if not torch.equal(buffer, copy):
-                buffer.copy_(copy)
+            if buffer.shape != saved.shape:
+                buffer.resize_(saved.shape)
+            if not torch.equal(buffer, saved):
+                buffer.copy_(saved)
 
     def restore(self) -> None:
         self.restore_buffers()

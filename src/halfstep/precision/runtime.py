@@ -6,6 +6,7 @@ from dataclasses import replace
 from functools import partial
 from itertools import chain
 from typing import Any
+from weakref import WeakSet
 
 import torch
 from torch import Tensor, nn
@@ -27,6 +28,7 @@ from halfstep.precision.text import mention
 _RUNTIME = "_halfstep_runtime"
 _OWN_FORWARD = "_halfstep_own_forward"
 _FUSES = "fuses"  # Tells a node that it may use the native unit.
+_INSTALLED: "WeakSet[Runtime]" = WeakSet()
 # These compute in their input's format, beside FP32 statistics where they have any.
 _ANY_FORMAT = (
     *(_BatchNorm, nn.Identity, nn.Flatten, nn.Dropout, nn.Dropout2d, nn.MaxPool1d, nn.MaxPool2d),
@@ -65,6 +67,7 @@ def install(
     runtime.retype_weights(plan, allowed=distributed_wrapper(model) is None)
     runtime.use(plan)
     module.__dict__[_RUNTIME] = runtime
+    _INSTALLED.add(runtime)
     return runtime
 
 
@@ -76,6 +79,15 @@ def uninstall(model: nn.Module) -> None:
 
 def runtime_of(model: nn.Module) -> "Runtime | None":
     return unwrap(model).__dict__.get(_RUNTIME)
+
+
+def runtime_around(module: nn.Module) -> "Runtime | None":
+    """That of the model which the module is, or is a layer of."""
+    if _OWN_FORWARD not in vars(module):
+        return None
+    live = (each for each in _INSTALLED if runtime_of(each.model) is each)
+    around = (each for each in live if module in each.model.modules())
+    return vars(module).get(_RUNTIME) or next(around, None)
 
 
 def unwrap(model: nn.Module) -> nn.Module:

@@ -10,6 +10,8 @@ def label(name: str) -> str:
 
 def mention(name: str) -> str:
     """A layer's name in a sentence."""
+    if name.endswith(":"):  # A second model's own code.
+        return f"the forward of {name[:-1]}"
     return f'layer "{name}"' if name else "the model's own forward"
 
 

@@ -1,12 +1,12 @@
 """Ctrl-C and SIGTERM as a request to stop between two updates."""
 
 import signal
-import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from types import FrameType
+
+from halfstep.signals import handling
 
 _ECHO_SECONDS = 0.5
 """`timeout` and other wrappers pass on a signal that this process has already heard."""
@@ -30,19 +30,12 @@ class StopRequest:
 def deferred_signals() -> Iterator[StopRequest]:
     """Notes the first signal instead of acting on it. A second Ctrl-C stops at once."""
     request = StopRequest()
-    if threading.current_thread() is not threading.main_thread():
-        yield request  # Python delivers signals to the main thread only.
-        return
 
-    def note(number: int, frame: FrameType | None) -> None:
+    def note(number: int) -> None:
         if request.signal_number is None:
             request.signal_number, request.at = number, time.monotonic()
         elif number == signal.SIGINT and time.monotonic() - request.at >= _ECHO_SECONDS:
             raise KeyboardInterrupt
 
-    before = {number: signal.signal(number, note) for number in (signal.SIGINT, signal.SIGTERM)}
-    try:
+    with handling((signal.SIGINT, signal.SIGTERM), note):
         yield request
-    finally:
-        for number, handler in before.items():
-            signal.signal(number, handler)

@@ -18,7 +18,8 @@ from halfstep.formats.model import Weights
 from halfstep.network.network import Network
 from halfstep.policy import Policy
 from halfstep.precision.audit import Audit, examine
-from halfstep.precision.stepper import StepResult, prepare
+from halfstep.precision.guard import StepResult
+from halfstep.precision.prepare import prepare
 from halfstep.recipe import Recipe
 from halfstep.training.average import Average
 from halfstep.training.objective import objective_of

@@ -1,8 +1,7 @@
 """`detector train` and `classifier train`: the one loop, with Darknet's lines and files."""
 
 import time
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -10,20 +9,17 @@ import click
 import torch
 
 from halfstep.cli import ranks
-from halfstep.cli.console import note, progress
+from halfstep.cli.console import note
 from halfstep.cli.darknet.arguments import Arguments, whole_number
+from halfstep.cli.darknet.backups import Backups
 from halfstep.cli.darknet.chart import Chart
-from halfstep.cli.darknet.score import darknet_scoring, print_map
+from halfstep.cli.darknet.validation import Validation, for_classifier, for_detector
 from halfstep.data.darknet_data import DataFile
 from halfstep.data.images import write_image
 from halfstep.data.samples import DataSet
 from halfstep.data.sources import open_dataset, open_for_training
 from halfstep.distributed.team import Team
-from halfstep.engine.engine import Engine
-from halfstep.engine.evaluate import Scores, Scoring, evaluate_classifier, evaluate_detector
 from halfstep.errors import HalfstepError, warn
-from halfstep.formats.darknet.weights import write_weights
-from halfstep.formats.model import Weights
 from halfstep.graph.classes import class_count
 from halfstep.graph.heads import heads_of
 from halfstep.network.loading import read_named
@@ -43,43 +39,15 @@ _CHART_EVERY = 100
 _WAY_ON = "Give the last backup as WEIGHTS to go on from it."
 
 
-@dataclass(frozen=True)
-class _Validation:
-    name: str
-    epochs: int
-    """Between two scores."""
-    score: Callable[[Engine, Team, DataSet], tuple[float, Scores]]
-    """Darknet's figure, and all the scores. It prints its lines too."""
-
-
 def detector_train(args: Arguments) -> None:
-    scoring = darknet_scoring(args)
-
-    def score(engine: Engine, team: Team, images: DataSet) -> tuple[float, Scores]:
-        with progress("mAP", len(images)) as bar:
-            scores = evaluate_detector(engine, images, scoring, bar, team)
-        mean = print_map(scores)
-        click.echo(f"\n mean_average_precision (mAP@{scoring.overlap:0.2f}) = {mean:f} ")
-        return mean, scores
-
-    validation = _Validation("mAP", args.integer("-mAP_epochs", 4), score)
-    _train(args, validation if "-map" in args else None, detects=True)
+    _train(args, for_detector(args), detects=True)
 
 
 def classifier_train(args: Arguments) -> None:
-    top = max(1, DataFile.read(args.word("DATA")).integer("top", 5))
-
-    def score(engine: Engine, team: Team, images: DataSet) -> tuple[float, Scores]:
-        with progress(f"top {top}", len(images)) as bar:
-            scores = evaluate_classifier(engine, images, Scoring(top=top), bar, team)
-        click.echo(f"\n accuracy top{top} = {scores.topk:f} ")
-        return scores.topk, scores
-
-    validation = _Validation(f"top{top}", 2, score)
-    _train(args, validation if "-topk" in args else None, detects=False)
+    _train(args, for_classifier(args), detects=False)
 
 
-def _train(args: Arguments, validation: _Validation | None, detects: bool) -> None:
+def _train(args: Arguments, validation: Validation | None, detects: bool) -> None:
     gpus, compress = _gpus(args), args.text("-compress") or ranks.FORMATS[0]
     if compress not in ranks.FORMATS:
         raise HalfstepError(f"-compress is {compress!r}. Use fp16, bf16 or none.")
@@ -100,7 +68,7 @@ class _Training:
     def __init__(
         self,
         args: Arguments,
-        validation: _Validation | None,
+        validation: Validation | None,
         detects: bool,
         device: torch.device,
         sharing: Sharing,
@@ -117,12 +85,7 @@ class _Training:
         network.seen = self._learner.iteration * recipe.batch
 
         self._base = Path(args.word("CFG")).name.partition(".")[0]
-        self._folder = data.folder("backup", "backup")
-        if self._team.leads:
-            _make(self._folder, data)
-        numbered_every = 10_000 if detects and recipe.iterations >= 10_000 else 1000
-        self._numbered_every = max(1, data.integer("saveweights", numbered_every))
-        self._last_every = max(1, data.integer("savelast", 100))
+        self._backups = Backups(self._learner, data, self._base, detects)
         self._chart = Chart(self._base, recipe.iterations, validation.name if validation else "")
         if self._team.leads and (earlier := args.text("-chart")):
             self._chart.continue_from(earlier, self._learner.iteration)
@@ -136,7 +99,7 @@ class _Training:
         }
 
     def run(self) -> None:
-        folder, learner = folder_beside(self._folder / self._base), self._learner
+        folder, learner = folder_beside(self._backups.prefix), self._learner
         sets = self._images, self._held_out
         with side_journal(folder, "backup folder", learner, self._request, *sets) as self._journal:
             note(f"Report: {folder.report}")
@@ -169,7 +132,9 @@ class _Training:
                     tally.add(step)
                     self._print(step)
                     self._validate(step.iteration)
-                    self._back_up(step.iteration)
+                    self._backups.save_those_due(self._journal)
+                    if self._backups.is_due(_CHART_EVERY):
+                        self._draw()
             except DivergenceError as error:
                 good = learner.soundness.last_good
                 raise HalfstepError(
@@ -177,11 +142,11 @@ class _Training:
                     + (f"The last good backup is {good}." if good else "It left no good backup.")
                 ) from None
             except (Interrupted, HalfstepError, BrokenPipeError):
-                self._save("last")
+                self._backups.save(self._journal, "last")
                 raise
             finally:
                 self._draw()
-            self._save("final")
+            self._backups.save(self._journal, "final")
         if tally.sent:
             note(f"Traffic: {ranks.traffic(tally.sent, tally.network)}")
 
@@ -221,31 +186,7 @@ class _Training:
         self._chart.scores.append((iteration, score))
         if self._detects and score >= max(each for _, each in self._chart.scores):
             click.echo("New best mAP!")
-            self._save("best")
-
-    def _back_up(self, iteration: int) -> None:
-        def passed(spacing: int) -> bool:
-            return iteration % spacing < self._learner.share.stride
-
-        if passed(self._numbered_every):
-            self._save(str(iteration))
-        if passed(self._last_every) and self._numbered_every > self._last_every:
-            self._save("last")
-            if average := self._learner.average.tensors:
-                self._save("ema", average)
-        if passed(_CHART_EVERY):
-            self._draw()
-
-    def _save(self, suffix: str, instead: dict[str, torch.Tensor] | None = None) -> None:
-        if not self._team.leads:
-            return
-        network, path = self._learner.network, self._folder / f"{self._base}_{suffix}.weights"
-        note(f"Saving weights to {path}")
-        tensors = network.weights().tensors | {k: v.cpu() for k, v in (instead or {}).items()}
-        with self._journal.snapshot("fp32", path):
-            write_weights(path, network.definition, Weights(tensors, network.seen))
-        if instead is None:
-            self._learner.soundness.saved(str(path))
+            self._backups.save(self._journal, "best")
 
     def _draw(self) -> None:
         if not (self._chart.losses and self._team.leads):
@@ -301,14 +242,3 @@ def _read(args: Arguments, detects: bool, validates: bool) -> tuple[Network, Dat
         )
     network = Network(*read_named(cfg, args.optional_word("WEIGHTS"), images.names, classes))
     return network, images, held_out
-
-
-def _make(folder: Path, data: DataFile) -> None:
-    """Darknet finds out at the first backup, and exits."""
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise HalfstepError(
-            f"{data.where('backup')}: cannot make the folder {folder} ({error.strerror}). "
-            "Set `backup` to another."
-        ) from None

@@ -1,0 +1,61 @@
+"""The weight files that Darknet's training leaves in the backup folder."""
+
+from pathlib import Path
+
+from torch import Tensor
+
+from halfstep.cli.console import note
+from halfstep.data.darknet_data import DataFile
+from halfstep.errors import HalfstepError
+from halfstep.formats.darknet.weights import write_weights
+from halfstep.formats.model import Weights
+from halfstep.training.journal import Journal
+from halfstep.training.learner import Learner
+
+
+class Backups:
+    """Only the leader writes."""
+
+    def __init__(self, learner: Learner, data: DataFile, base: str, detects: bool) -> None:
+        self._learner, folder = learner, data.folder("backup", "backup")
+        self.prefix = folder / base
+        if learner.team.leads:
+            _make(folder, data)
+        numbered_every = 10_000 if detects and learner.recipe.iterations >= 10_000 else 1000
+        self._numbered_every = max(1, data.integer("saveweights", numbered_every))
+        self._last_every = max(1, data.integer("savelast", 100))
+
+    def is_due(self, spacing: int) -> bool:
+        """Whether the latest update has passed a multiple. It may count as several iterations."""
+        return self._learner.iteration % spacing < self._learner.share.stride
+
+    def save_those_due(self, journal: Journal) -> None:
+        learner = self._learner
+        if self.is_due(self._numbered_every):
+            self.save(journal, str(learner.iteration))
+        if self.is_due(self._last_every) and self._numbered_every > self._last_every:
+            self.save(journal, "last")
+            if average := learner.average.tensors:
+                self.save(journal, "ema", average)
+
+    def save(self, journal: Journal, suffix: str, instead: dict[str, Tensor] | None = None) -> None:
+        if not self._learner.team.leads:
+            return
+        network, path = self._learner.network, Path(f"{self.prefix}_{suffix}.weights")
+        note(f"Saving weights to {path}")
+        tensors = network.weights().tensors | {k: v.cpu() for k, v in (instead or {}).items()}
+        with journal.snapshot("fp32", path):
+            write_weights(path, network.definition, Weights(tensors, network.seen))
+        if instead is None:
+            self._learner.soundness.saved(str(path))
+
+
+def _make(folder: Path, data: DataFile) -> None:
+    """Darknet finds out at the first backup, and exits."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise HalfstepError(
+            f"{data.where('backup')}: cannot make the folder {folder} ({error.strerror}). "
+            "Set `backup` to another."
+        ) from None

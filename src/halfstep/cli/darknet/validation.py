@@ -1,0 +1,51 @@
+"""The scores that `-map` and `-topk` ask for during training."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import click
+
+from halfstep.cli.console import progress
+from halfstep.cli.darknet.arguments import Arguments
+from halfstep.cli.darknet.score import darknet_scoring, print_map
+from halfstep.data.darknet_data import DataFile
+from halfstep.data.samples import DataSet
+from halfstep.distributed.team import Team
+from halfstep.engine.engine import Engine
+from halfstep.engine.evaluate import Scores, Scoring, evaluate_classifier, evaluate_detector
+
+
+@dataclass(frozen=True)
+class Validation:
+    name: str
+    epochs: int
+    """Between two scores."""
+    score: Callable[[Engine, Team, DataSet], tuple[float, Scores]]
+    """Darknet's figure, and all the scores. It prints its lines too."""
+
+
+def for_detector(args: Arguments) -> Validation | None:
+    scoring = darknet_scoring(args)
+
+    def score(engine: Engine, team: Team, images: DataSet) -> tuple[float, Scores]:
+        with progress("mAP", len(images)) as bar:
+            scores = evaluate_detector(engine, images, scoring, bar, team)
+        mean = print_map(scores)
+        click.echo(f"\n mean_average_precision (mAP@{scoring.overlap:0.2f}) = {mean:f} ")
+        return mean, scores
+
+    validation = Validation("mAP", args.integer("-mAP_epochs", 4), score)
+    return validation if "-map" in args else None
+
+
+def for_classifier(args: Arguments) -> Validation | None:
+    top = max(1, DataFile.read(args.word("DATA")).integer("top", 5))
+
+    def score(engine: Engine, team: Team, images: DataSet) -> tuple[float, Scores]:
+        with progress(f"top {top}", len(images)) as bar:
+            scores = evaluate_classifier(engine, images, Scoring(top=top), bar, team)
+        click.echo(f"\n accuracy top{top} = {scores.topk:f} ")
+        return scores.topk, scores
+
+    validation = Validation(f"top{top}", 2, score)
+    return validation if "-topk" in args else None

@@ -1,0 +1,122 @@
+"""All that a step's closures touch beside the optimiser's weights.
+
+A generator's loss runs the discriminator too, and may use parameters that another optimiser owns.
+Finding these is slow, so it is done in the first step and in replays.
+"""
+
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+from torch import Tensor, nn
+from torch.nn.modules.module import register_module_forward_pre_hook
+
+from halfstep.precision.plan import LayerPlan, Plan
+from halfstep.precision.probe import Layers
+from halfstep.precision.rollback import Rollback
+from halfstep.precision.runtime import Runtime, runtime_around
+
+
+class Company:
+    """A layer of a second prepared model is named after its class, as in `Critic:conv1`."""
+
+    def __init__(self, runtime: Runtime) -> None:
+        self.runtime = runtime
+        self.rollback = Rollback(runtime.model, runtime.device)
+        self.runtimes = {"": runtime}
+        """By the prefix of their layers' names."""
+        self.guests: list[nn.Module] = []
+        """The other modules that have weights or buffers."""
+        self.parameters = dict.fromkeys(runtime.model.parameters())
+        self._plans: dict[Runtime, Plan] = {}
+
+    @property
+    def scales_loss(self) -> bool:
+        return any(runtime.plan.scales_loss for runtime in self.runtimes.values())
+
+    @property
+    def layers(self) -> Layers:
+        return {
+            prefix + name: layer
+            for prefix, runtime in self.runtimes.items()
+            for name, layer in runtime.layers.items()
+        }
+
+    @property
+    def promotable(self) -> dict[str, LayerPlan]:
+        """The layers of the plans that use 16 bits somewhere."""
+        return {
+            prefix + layer.name: layer
+            for prefix, runtime in self.runtimes.items()
+            for layer in runtime.plan.layers
+            if not runtime.plan.plain
+        }
+
+    def promote(self, name: str, reason: str) -> None:
+        prefix = max(filter(name.startswith, self.runtimes), key=len)
+        runtime = self.runtimes[prefix]
+        runtime.use(runtime.plan.promoting([name.removeprefix(prefix)], reason))
+
+    @contextmanager
+    def in_fp32(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            for runtime in self.runtimes.values():
+                stack.enter_context(runtime.trying(runtime.in_fp32()))
+            yield
+
+    def mark_plans(self) -> None:
+        self._plans = {runtime: runtime.plan for runtime in self.runtimes.values()}
+
+    def restore_plans(self) -> None:
+        for runtime, plan in self._plans.items():
+            if runtime.plan is not plan:
+                runtime.use(plan)
+
+    @contextmanager
+    def discovering(self) -> Iterator[None]:
+        """Admits each module that this thread calls, before it runs."""
+        known, thread = {*self.runtime.model.modules()}, threading.get_ident()
+
+        def notice(module: nn.Module, _: object) -> None:
+            if module in known or threading.get_ident() != thread:
+                return
+            pending = [module]
+            while pending:
+                if (each := pending.pop()) in known:
+                    continue
+                runtime = runtime_around(each)
+                if runtime is not None and runtime not in self.runtimes.values():
+                    self._admit_plan(runtime)
+                    pending.append(runtime.model)
+                known.add(each)
+                self._admit(each)
+                pending += each.children()
+
+        with register_module_forward_pre_hook(notice):
+            yield
+
+    def follow(self, loss: Tensor) -> None:
+        """Admits the parameters that the loss depends on, in a module or not."""
+        pending: list[Any] = [loss.grad_fn]
+        seen = {None, loss.grad_fn}
+        while pending:
+            node = pending.pop()
+            if isinstance(leaf := getattr(node, "variable", None), nn.Parameter):
+                self.parameters[leaf] = None
+            following = [each for each, _ in getattr(node, "next_functions", ())]
+            pending += [each for each in dict.fromkeys(following) if each not in seen]
+            seen.update(following)
+
+    def _admit_plan(self, runtime: Runtime) -> None:
+        kind = type(runtime.model).__name__
+        prefix = f"{kind}:" if f"{kind}:" not in self.runtimes else f"{kind}{len(self.runtimes)}:"
+        self.runtimes[prefix], self._plans[runtime] = runtime, runtime.plan
+
+    def _admit(self, module: nn.Module) -> None:
+        held = [*module.parameters(recurse=False), *module.buffers(recurse=False)]
+        # A lazy module has nothing to copy yet. The next replay admits it.
+        if held and module not in self.guests and not any(map(nn.parameter.is_lazy, held)):
+            self.guests.append(module)
+            self.parameters.update(dict.fromkeys(module.parameters(recurse=False)))
+            self.rollback.include(module)

@@ -1,0 +1,19 @@
+"""Handling signals for the length of a block."""
+
+import signal
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+
+
+@contextmanager
+def handling(numbers: Iterable[int], handler: Callable[[int], object]) -> Iterator[None]:
+    """Does nothing outside the main thread, the only one that Python delivers signals to."""
+    if threading.current_thread() is not threading.main_thread():
+        numbers = ()
+    before = {number: signal.signal(number, lambda sent, _: handler(sent)) for number in numbers}
+    try:
+        yield
+    finally:
+        for number, previous in before.items():
+            signal.signal(number, previous)
