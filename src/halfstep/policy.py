@@ -284,14 +284,15 @@ def _line_of(refusal: _Refusal, text: str) -> int | None:
     return header
 
 
-def _spelled(name: str) -> str:
+def spelled(name: str) -> str:
+    """A precision's name in its usual spelling."""
     name = name.strip().lower().replace("_", "-").replace("bfloat16", "bf16")
     return name.replace("float16", "fp16").replace("float32", "fp32")
 
 
 def _names_a_file(spec: str) -> bool:
     path = Path(spec)
-    return _spelled(spec) not in PRESETS and (
+    return spelled(spec) not in PRESETS and (
         path.suffix.lower() == ".toml" or len(path.parts) > 1 or os.path.isfile(path)
     )
 
@@ -301,7 +302,7 @@ def _either(choices: Sequence[str]) -> str:
 
 
 def _choose(key: str, value: object, choices: Sequence[str], otherwise: str = "") -> str:
-    name = _spelled(value) if isinstance(value, str) else None
+    name = spelled(value) if isinstance(value, str) else None
     if name in choices:
         return str(name)
     problem = "is only a forward_type" if name == "int8" else "is unknown"

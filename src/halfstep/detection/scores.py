@@ -1,5 +1,6 @@
 """Average precision and the counts at one threshold, by the rules of PASCAL VOC and Darknet."""
 
+import copy
 from dataclasses import dataclass
 from typing import Any
 
@@ -91,6 +92,8 @@ class Matches:
         self._overlap = overlap
         self._truths = np.zeros(classes, np.int64)
         self._parts = [np.zeros(0, _MATCH)]
+        self._classes: list[NDArray[Any]] = []
+        """Of each image's truths."""
 
     def add(self, found: Detections, objects: Objects) -> None:
         ours, same = found.boxes[:, None], found.classes[:, None] == objects.classes
@@ -116,6 +119,18 @@ class Matches:
         rows["truth"] = np.where(truth < 0, -1, self._truths.sum() + truth)
         self._parts.append(rows)
         self._truths += np.bincount(classes, minlength=len(self._truths))
+        self._classes.append(classes)
+
+    def of_images(self, images: NDArray[np.int64]) -> "Matches":
+        """As if these had been added. An image that is named twice counts as two."""
+        twin, total = copy.copy(self), int(self._truths.sum())
+        parts = [self._parts[image + 1] for image in images]
+        rows = np.concatenate(parts)
+        shifts = np.repeat(np.arange(len(parts)) * total, list(map(len, parts)))
+        rows["truth"] += shifts * (rows["truth"] >= 0)
+        classes = np.concatenate([self._classes[image] for image in images])
+        twin._parts, twin._truths = [rows], np.bincount(classes, minlength=len(self._truths))
+        return twin
 
     def __len__(self) -> int:
         return sum(map(len, self._parts))

@@ -1,19 +1,16 @@
 """`halfstep.compile`: a model, a precision and a device become an engine."""
 
-import time
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-from halfstep.engine.backend import Backend
 from halfstep.engine.builders import builders_for, with_packed_weights
-from halfstep.engine.difference import noise_for
 from halfstep.engine.engine import Engine
 from halfstep.engine.exported import exported_builders
 from halfstep.engine.exporter import Exporter
-from halfstep.engine.integer import IntegerBackend, IntegerSelection
+from halfstep.engine.integer import IntegerBackend, IntegerSelection, tell_if_slower
 from halfstep.engine.probes import run_or_refuse, survey_graph, survey_module
 from halfstep.engine.selection import Selection
 from halfstep.engine.snapshot import snapshot
@@ -28,10 +25,9 @@ from halfstep.precision.layers import find_layers
 from halfstep.precision.plan import make_plan, unmatched_rules
 from halfstep.precision.runtime import unwrap
 from halfstep.precision.slow_cards import tell_of_fp32_arithmetic
-from halfstep.quantize.images import Data
 
-_NOISE = 1.05
-_RACED_CALLS = 5
+if TYPE_CHECKING:
+    from halfstep.quantize.images import Data
 
 
 def compile(
@@ -40,7 +36,7 @@ def compile(
     *,
     threads: int | None = None,
     device: str | torch.device | None = None,
-    calibrate: Data | None = None,
+    calibrate: "Data | None" = None,
 ) -> Engine:
     """An engine for `net` as it is now, in eval mode. `net` itself is not changed.
 
@@ -74,7 +70,7 @@ def build_engine(
     policy: Policy,
     device: torch.device,
     threads: int | None = None,
-    calibrate: Data | None = None,
+    calibrate: "Data | None" = None,
     race: bool = False,
 ) -> Engine:
     """`compile` on checked arguments. With `race`, an INT8 engine is timed against `auto`."""
@@ -103,6 +99,8 @@ def build_engine(
         return Selection(reference, plan, capabilities, builders, survey)
 
     def integers(x: Any) -> IntegerSelection:
+        from halfstep.engine.difference import noise_for  # It loads OpenCV.
+
         if type(reference) is Network:
             x = next(iter(noise_for(reference.definition).values())).to(device)
         else:
@@ -110,30 +108,13 @@ def build_engine(
         backend, others = IntegerBackend(exporter, policy, device), policy.without_int8()
         chosen = IntegerSelection(backend, reference, first_plan, x[:1], partial(floats, others, x))
         if race and chosen.backend is backend:
-            _tell_if_slower(backend, floats(Policy(), x).backend, x)
+            tell_if_slower(backend, floats(Policy(), x).backend, x)
         return chosen
 
     if calibration:
         return Engine(reference, definition, first_plan, integers, device, threads)
     tell_of_fp32_arithmetic(first_plan, capabilities)
     return Engine(reference, definition, first_plan, partial(floats, policy), device, threads)
-
-
-def _tell_if_slower(integer: Backend, automatic: Backend, x: Tensor) -> None:
-    def seconds(backend: Backend) -> float:
-        start = time.perf_counter()
-        backend(x.clone())
-        if x.is_cuda:
-            torch.cuda.synchronize(x.device)
-        return time.perf_counter() - start
-
-    rounds = [(seconds(integer), seconds(automatic)) for _ in range(_RACED_CALLS)]
-    ours, theirs = map(min, zip(*rounds, strict=True))
-    if ours > _NOISE * theirs:
-        warn(
-            f"INT8 is slower than auto on this machine: {ours * 1e3:.3g} ms a call against "
-            f"{theirs * 1e3:.3g}. Use it for a smaller file or for other hardware."
-        )
 
 
 def _device(net: nn.Module, asked: str | torch.device | None) -> torch.device:

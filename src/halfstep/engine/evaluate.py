@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from statistics import fmean
 from typing import Any
 
@@ -81,6 +81,7 @@ class DetectionScores:
     detections: int
     coco: Mapping[str, float | None] | None
     times: Times
+    matches: Matches = field(compare=False, repr=False)
 
     @property
     def map(self) -> float:
@@ -94,6 +95,10 @@ class DetectionScores:
     @property
     def headline(self) -> tuple[str, float]:
         return f"mAP@{self.scoring.overlap:g}", self.map
+
+    def headline_on(self, images: NDArray[np.int64]) -> float:
+        """Of these rows of the data set."""
+        return _mean(self.matches.of_images(images).average_precisions(self.scoring.points))
 
     def as_json(self) -> dict[str, Any]:
         return {
@@ -132,6 +137,10 @@ class ClassificationScores:
     @property
     def headline(self) -> tuple[str, float]:
         return "top-1", self.top1
+
+    def headline_on(self, images: NDArray[np.int64]) -> float:
+        """Of these rows of the data set."""
+        return float((self.ranks[images] == 0).mean())
 
     def by_class(self) -> Iterator[tuple[str, int, int]]:
         """Each class's name, its images, and how many of them were right."""
@@ -218,6 +227,7 @@ def evaluate_detector(
         len(asked),
         coco.summary() if coco else None,
         replace(pipeline.times, images=len(dataset)),
+        asked,
     )
 
 

@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, fx, nn
@@ -23,7 +23,9 @@ from halfstep.policy import PRESETS, Policy
 from halfstep.precision.layers import find_layers
 from halfstep.precision.plan import asked_settings
 from halfstep.quantize.calibrate import Method, Progress, calibrate
-from halfstep.quantize.images import Data, calibration_inputs
+
+if TYPE_CHECKING:
+    from halfstep.quantize.images import Data
 
 
 @dataclass(frozen=True)
@@ -50,10 +52,12 @@ class Exporter:
     def calibrated(
         self,
         policy: Policy,
-        data: Data,
+        data: "Data",
         method: Method = "least-error",
         progress: Progress = lambda *_: None,
     ) -> Policy:
+        from halfstep.quantize.images import calibration_inputs  # It loads OpenCV.
+
         if not policy.uses_int8:
             raise HalfstepError(
                 f"only int8 is calibrated, and the precision is {policy}. Ask for int8, or leave "

@@ -1,7 +1,8 @@
 """The back end for a plan with INT8 layers: the model's ONNX form, in ONNX Runtime."""
 
+import time
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import lru_cache
 from typing import Any
@@ -26,6 +27,8 @@ _SHAPES = 4
 _INTEGER_KERNELS = {"QLinearConv", "QGemm", "QLinearMatMul"}
 _FLOAT_KERNELS = {"Conv", "FusedConv", "NhwcFusedConv", "Gemm", "FusedGemm"}
 _SLACK = 0.05
+_NOISE = 1.05
+_RACED_CALLS = 5
 
 
 class IntegerBackend:
@@ -105,6 +108,27 @@ class IntegerSelection:
         self._fallback = self._floats()
         self.backend, self.plan = self._fallback.backend, self._fallback.plan
         warn(f"{problem}. The network runs in {self.plan.policy.base} instead.")
+
+
+def _least_seconds(backends: Sequence[Backend], x: Tensor) -> list[float]:
+    def seconds(backend: Backend) -> float:
+        start = time.perf_counter()
+        backend(x.clone())
+        if x.is_cuda:
+            torch.cuda.synchronize(x.device)
+        return time.perf_counter() - start
+
+    rounds = [list(map(seconds, backends)) for _ in range(_RACED_CALLS)]
+    return list(map(min, zip(*rounds, strict=True)))
+
+
+def tell_if_slower(integer: Backend, automatic: Backend, x: Tensor) -> None:
+    ours, theirs = _least_seconds([integer, automatic], x)
+    if ours > _NOISE * theirs:
+        warn(
+            f"INT8 is slower than auto on this machine: {ours * 1e3:.3g} ms a call against "
+            f"{theirs * 1e3:.3g}. Use it for a smaller file or for other hardware."
+        )
 
 
 def _distance(found: Any, expected: Any) -> float:

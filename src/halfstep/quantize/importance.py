@@ -10,7 +10,11 @@ from torch import Tensor
 from halfstep.detection.decode import candidates
 from halfstep.detection.head_inputs import HeadInputs
 from halfstep.detection.ssd_boxes import Predictions, column_of
+from halfstep.formats.onnx.layer_types import PASSING
+from halfstep.graph.arrays import AxisSoftmax
+from halfstep.graph.graph import Graph
 from halfstep.graph.heads import heads_of
+from halfstep.graph.ops import Softmax
 from halfstep.network.network import Network
 from halfstep.quantize.observation import watching
 
@@ -26,7 +30,7 @@ def values_and_gradients(
     values: dict[str, Tensor] = {}
     with watching(folded, values.__setitem__), torch.enable_grad():
         values[next(iter(folded.graph.inputs))] = x = x.detach().requires_grad_()
-        results, size = _results(folded, x)
+        results, size = _results(folded, x, values)
         probe = results @ torch.randn(len(results), generator=generator)
     live = {name: value for name, value in values.items() if value.requires_grad}
     found = torch.autograd.grad(probe, list(live.values()), allow_unused=True)
@@ -34,11 +38,11 @@ def values_and_gradients(
     return {name: value.detach() for name, value in values.items()}, gradients, size
 
 
-def _results(folded: Network, x: Tensor) -> tuple[Tensor, float]:
-    """A classifier's outputs. For a detector, the roots of its scores, and its boxes by score."""
+def _results(folded: Network, x: Tensor, values: dict[str, Tensor]) -> tuple[Tensor, float]:
+    """A classifier's logits. For a detector, the roots of its scores, and its boxes by score."""
     graph, outputs = folded.graph, folded(x)
     if not (heads := heads_of(graph)):
-        flat = torch.cat([each.flatten() for each in outputs])
+        flat = torch.cat([values[_before_softmax(graph, name)].flatten() for name in graph.outputs])
         return flat, float(flat.detach().square().sum())
     size, parts, total = (x.shape[2], x.shape[3]), [], 0.0
     raws = HeadInputs(graph)(dict(zip(graph.outputs, outputs, strict=True)), size)
@@ -54,3 +58,11 @@ def _results(folded: Network, x: Tensor) -> tuple[Tensor, float]:
         parts += [roots.flatten(), (boxes * roots.detach().amax(1, keepdim=True)).flatten()]
         total += float(roots.detach().square().sum())
     return torch.cat(parts), total
+
+
+def _before_softmax(graph: Graph, name: str) -> str:
+    """Probabilities near 1 hide any error that is too small to flip them."""
+    for node in reversed(graph.nodes):
+        if node.name == name and isinstance(node.op, (Softmax, AxisSoftmax, *PASSING)):
+            name = node.inputs[0]
+    return name

@@ -61,10 +61,24 @@ def integer_product(
     # A filter that is next to nothing would give its bias a step too fine for int32.
     steps = (peaks / 127).maximum(bias.abs() / (grid.step * _LARGEST_BIAS)).clamp(min=_TINY)
     each = steps.view(-1, *[1] * (weight.dim() - 1))
-    levels = (weight / each).round_()
+    levels = _rounded(weight / each)
     # Rounding errors do not cancel over inputs that are mostly positive: they shift the output.
     shift = ((levels * each - weight) * by_input_channel(op, weight, means)).flatten(1).sum(1)
     return IntegerProduct(levels.to(torch.int8), steps, bias - shift)
+
+
+def _rounded(exact: Tensor) -> Tensor:
+    """Each weight down or up, so that the errors within a kernel's window add up to nearly 0.
+
+    Neighbouring pixels are alike, so that sum is most of what the output sees of them.
+    """
+    if exact.dim() < 4 or exact[0, 0].numel() == 1:
+        return exact.round()
+    windows = exact.flatten(2)
+    levels = windows.floor()
+    rests = windows - levels
+    ranks = rests.argsort(dim=2, descending=True).argsort(2)
+    return levels.add_(ranks < rests.sum(2, keepdim=True).round()).clamp_(-127, 127).view_as(exact)
 
 
 def _is_depthwise(op: Op, weight: Tensor) -> bool:

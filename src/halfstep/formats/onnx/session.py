@@ -19,7 +19,7 @@ from halfstep.formats.onnx import libraries
 _CPU = torch.device("cpu")
 _TENSORRT = "TensorrtExecutionProvider"
 _ERRORS_ONLY = 3
-_NODE = re.compile(r"([^.]*)\.\d")
+_NODE = re.compile(r"([^.]*)(\.\d|_nchwc)")
 
 
 class Session:

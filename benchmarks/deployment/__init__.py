@@ -1,0 +1,1 @@
+"""What an exported, quantised or tuned model loses and gains."""

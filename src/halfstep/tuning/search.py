@@ -1,0 +1,140 @@
+"""The cheapest plan that keeps within an accuracy budget, on two separate sets of images."""
+
+import heapq
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from itertools import count
+
+import torch
+
+from halfstep.data.samples import DataSet
+from halfstep.engine.compiler import build_engine
+from halfstep.engine.engine import Engine
+from halfstep.engine.evaluate import Scores, evaluate
+from halfstep.engine.exporter import Exporter
+from halfstep.engine.snapshot import snapshot
+from halfstep.errors import HalfstepError
+from halfstep.formats.onnx.writer import Options, serialized
+from halfstep.measure.timing import interleave
+from halfstep.network.network import Network
+from halfstep.policy import Policy
+from halfstep.quantize.images import inputs_of
+from halfstep.tuning.survey import Goal, Status, Survey, is_emulated, survey
+from halfstep.tuning.uncertainty import drop_of, interval_of
+
+_TIMING = 0.6
+_ROUNDING = 1e-9
+"""So that a drop of exactly the budget, as whole images give, is within it."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    max_drop: float
+    """In points of mAP or top-1."""
+    goal: Goal
+    allowed: Sequence[str]
+    device: torch.device
+
+
+@dataclass
+class Trial:
+    precision: str
+    policy: Policy
+    speedup: float | None = None
+    """Over FP32. None if this device only emulates the precision."""
+    size: int | None = None
+    """Of the ONNX file, if that is the goal."""
+    search_drop: float | None = None
+    """None if a cheaper plan met the budget first."""
+    drop: float | None = None
+    """On the held-out images. None if it did not get that far."""
+
+    @property
+    def cost(self) -> float:
+        # An emulated precision was allowed for another machine, which gains from it.
+        return self.size or 1 / (self.speedup or 1.001)
+
+
+@dataclass(frozen=True)
+class Outcome:
+    chosen: Trial
+    trials: Sequence[Trial]
+    survey: Survey
+    exact: Scores
+    """FP32's, on the held-out images."""
+    found: Scores
+    interval: tuple[float, float]
+
+
+@dataclass(order=True)
+class _Waiting:
+    cost: float
+    number: int
+    trial: Trial = field(compare=False)
+    engine: Engine = field(compare=False)
+    rest: Iterator[Policy] = field(compare=False)
+
+
+def tune(
+    net: Network,
+    search: DataSet,
+    held_out: DataSet,
+    request: Request,
+    status: Status = lambda _: None,
+) -> Outcome:
+    """Tries the plans in order of cost. One that fails makes way for its ladder's next."""
+    device, budget = request.device, request.max_drop + _ROUNDING
+    status("scoring fp32")
+    reference = build_engine(net, Policy("fp32"), device)
+    exact_search, exact = evaluate(reference, search), evaluate(reference, held_out)
+    if not exact.headline[1]:
+        raise HalfstepError(
+            f"the model's {exact.headline[0]} is 0 in FP32, so no drop can be measured. Check the "
+            "weights, the class names and how the images are prepared."
+        )
+    inputs = inputs_of(search, net.definition)
+    exporter, x = Exporter(snapshot(net, torch.device("cpu")), net.definition), inputs[0].to(device)
+    found = survey(net, exporter, inputs, request.allowed, request.goal, device, status)
+    queue: list[_Waiting] = []
+    trials: list[Trial] = []
+    numbers = count()
+
+    def offer(precision: str, policies: Iterator[Policy]) -> None:
+        if (policy := next(policies, None)) is None:
+            return
+        status(f"timing {policy}")
+        trial = Trial(precision, policy, speedup=1.0)
+        engine = reference if precision == "fp32" else build_engine(net, policy, device)
+        if any(layer.emulated for layer in engine.plan.layers) and precision != "int8":
+            trial.speedup = None
+        elif engine is not reference and not is_emulated(precision, device):
+            works = {"fp32": lambda: reference(x), "plan": lambda: engine(x)}
+            times = interleave(works, seconds=_TIMING, min_rounds=5, device=device)
+            trial.speedup = min(times["fp32"].samples) / min(times["plan"].samples)
+        if request.goal == "size":
+            trial.size = len(serialized(exporter(policy, None).export, Options()))
+        trials.append(trial)
+        heapq.heappush(queue, _Waiting(trial.cost, next(numbers), trial, engine, policies))
+
+    for precision, ladder in found.ladders:
+        offer(precision, iter(ladder))
+    while queue:
+        cheapest = heapq.heappop(queue)
+        trial, engine = cheapest.trial, cheapest.engine
+        status(f"scoring {trial.policy}")
+        searched = exact_search if engine is reference else evaluate(engine, search)
+        trial.search_drop = drop_of(exact_search, searched)
+        if trial.search_drop <= budget:
+            scores = exact if engine is reference else evaluate(engine, held_out)
+            trial.drop = drop_of(exact, scores)
+            if trial.drop <= budget:
+                interval = interval_of(exact, scores, len(held_out))
+                return Outcome(trial, trials, found, exact, scores, interval)
+        offer(trial.precision, cheapest.rest)
+
+    least = min(max(each.search_drop or 0.0, each.drop or 0.0) for each in trials)
+    raise HalfstepError(
+        f"the budget cannot be met: with {', '.join(request.allowed)}, the best plan loses "
+        f"{least:.2f} points of {exact.headline[0]}, and --max-drop is {request.max_drop:g}. "
+        "Raise it, or add fp32 to --allow."
+    )

@@ -1,0 +1,143 @@
+"""Each layer's time and error in each precision, and the ladders of plans that follow from them."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from halfstep.engine.compiler import build_engine
+from halfstep.engine.exporter import Exporter, network_of
+from halfstep.engine.integer import IntegerBackend
+from halfstep.errors import HalfstepError, warn
+from halfstep.formats.model import layer_of
+from halfstep.formats.onnx import libraries
+from halfstep.formats.onnx.layer_types import last_products
+from halfstep.formats.onnx.session import providers_for
+from halfstep.measure.layers import inference_by_layer
+from halfstep.network.network import Network
+from halfstep.policy import Policy
+from halfstep.precision.capabilities import capabilities_of
+from halfstep.tuning.ladder import Ladder
+from halfstep.tuning.sensitivity import Errors, float_errors, int8_errors
+
+Goal = Literal["speed", "size"]
+Status = Callable[[str], object]
+"""Takes what is being done."""
+
+PRECISIONS = ("int8", "int16", "fp16", "bf16", "fp32")
+_PRODUCTS_JUDGED = 4e9
+"""The multiply-adds that the images for the errors may add up to."""
+_FEWEST_JUDGED = 12
+_SAFE = 1e-5
+"""An error below this, 50 dB under the results, is no reason to widen a layer further."""
+_NOTABLE = 0.03
+"""The share of a network's time that a layer must lose in INT8 to be tried without it."""
+
+
+@dataclass(frozen=True)
+class Survey:
+    errors: Mapping[str, Errors]
+    """By precision."""
+    seconds: Mapping[str, Mapping[str, float]]
+    """By precision and layer, for the precisions that this device has."""
+    ladders: Sequence[tuple[str, Ladder]]
+    """With their precisions."""
+
+
+def allowed_precisions(asked: Sequence[str], goal: Goal, device: torch.device) -> list[str]:
+    """Those asked for, or else those that serve the goal on this device."""
+    if unknown := [name for name in asked if name not in PRECISIONS]:
+        raise HalfstepError(f"--allow has {unknown[0]!r}. Use some of {','.join(PRECISIONS)}.")
+    if goal == "size":  # It is an ONNX file's, which has no int16.
+        libraries.onnx()
+    usual = [x for x in PRECISIONS if not is_emulated(x, device) or (goal, x) == ("size", "fp16")]
+    names = [x for x in PRECISIONS if x in (asked or usual) and (goal, x) != ("size", "int16")]
+    if not names:
+        raise HalfstepError("no file stores int16. With --for size, allow int8, fp16 or bf16.")
+    if "int8" in names:
+        try:
+            libraries.onnx(), providers_for(device)
+        except HalfstepError as error:
+            if asked:
+                raise
+            warn(f"INT8 is left out. {error}")
+            names.remove("int8")
+    return names
+
+
+def is_emulated(precision: str, device: torch.device) -> bool:
+    if precision in ("int8", "int16"):
+        return precision == "int16" and device.type != "cpu"
+    return capabilities_of(device).lacks(precision) is not None
+
+
+def survey(
+    net: Network,
+    exporter: Exporter,
+    inputs: Sequence[Tensor],
+    allowed: Sequence[str],
+    goal: Goal,
+    device: torch.device,
+    status: Status,
+) -> Survey:
+    """`inputs` are the calibration images."""
+    folded = network_of(exporter(Policy("fp32"), None).export)
+    graph, shapes, x = folded.graph, folded.graph.shapes(), inputs[0].to(device)
+    work = sum(node.op.products([shapes[name] for name in node.inputs]) for node in graph.nodes)
+    judged = inputs[: max(_FEWEST_JUDGED, int(_PRODUCTS_JUDGED / max(work, 1)))]
+    bases = {name: Policy(name) for name in dict.fromkeys([*allowed, "fp32"])}
+    if "int16" in bases and "fp32" in allowed:  # It leaves to FP32 the layers that gain nothing.
+        bases["int16"] = Policy("auto")
+
+    status("measuring each layer's error")
+    errors = float_errors(folded, [x for x in allowed if x not in ("int8", "fp32")], judged)
+    if "int8" in allowed:
+        status("calibrating")
+        bases["int8"] = exporter.calibrated(bases["int8"], inputs)
+        errors = {"int8": int8_errors(exporter(bases["int8"], None).export, judged)} | errors
+    status("timing each layer")
+    seconds = {
+        name: inference_by_layer(build_engine(net, policy, device), x)
+        for name, policy in bases.items()
+        if not is_emulated(name, device)
+    }
+    sizes: Counter[str] = Counter()
+    for key, tensor in folded.state_dict().items():
+        sizes[layer_of(key)] += tensor.numel()
+
+    def ladders(name: str) -> Iterator[Ladder]:
+        halves = name == "int8" and (goal == "size" or device.type == "cuda")
+        wider = {
+            node.name: found
+            for node in graph.nodes
+            if (found := _wider(node.name, name, allowed, errors, halves))
+        }
+        ladder = Ladder(bases[name], errors.get(name, {}), sizes, wider)
+        if goal == "size" or name not in seconds:
+            heads = [x for x in wider if x in last_products(graph) and wider[x] != "fp32"]
+            yield replace(ladder, first=tuple(heads))
+            return
+        # Beside INT8, float layers run in the same runtime.
+        floats = IntegerBackend(exporter, bases["fp32"], device)
+        before = floats.seconds_by_layer(x) if name == "int8" else seconds["fp32"]
+        gains = {layer: before.get(layer, 0.0) - time for layer, time in seconds[name].items()}
+        yield (ladder := replace(ladder, gains=gains))
+        loss = _NOTABLE * sum(seconds[name].values())
+        if name == "int8" and (slow := [x for x in wider if gains.get(x, 0.0) < -loss]):
+            yield replace(ladder, first=tuple(slow))
+
+    return Survey(errors, seconds, [(name, each) for name in allowed for each in ladders(name)])
+
+
+def _wider(
+    layer: str, precision: str, allowed: Sequence[str], errors: Mapping[str, Errors], halves: bool
+) -> str | None:
+    """What a layer that is too sensitive for `precision` gets. `halves` prefers 16 bits."""
+    floats = [name for name in ("fp16", "bf16") if name in allowed and precision == "int8"]
+    best = min(floats, key=lambda name: errors[name].get(layer, 0.0), default=None)
+    if "fp32" not in allowed or precision == "fp32":
+        return best
+    return best if best and halves and errors[best].get(layer, 0.0) < _SAFE else "fp32"
