@@ -225,12 +225,17 @@ def test_non_finite_weights_are_named_and_left_as_they_are(convnet, batch, name)
     assert convnet.state_dict()[name].isnan().sum() == 1
 
 
-def test_a_replay_draws_the_same_random_numbers():
+@pytest.mark.parametrize("steps_before", range(3))
+@pytest.mark.parametrize("in_numpy", [np.random.rand, np.random.randn])
+def test_a_replay_draws_the_same_random_numbers(in_numpy, steps_before):
     model, draws = nn.Linear(1, 1), []
 
-    def closure():
-        draws.append((random.random(), np.random.rand(), torch.rand(()).item()))
-        return model(torch.ones(1)).sum() * 1e3
+    def closure(size):
+        draws.append((random.random(), in_numpy(), torch.rand(()).item()))
+        return model(torch.ones(1)).sum() * size
 
-    stepper_for(model).step(closure)
+    stepper = stepper_for(model)
+    for size in [*[0.1] * steps_before, 1e3]:
+        draws.clear()
+        stepper.step(lambda size=size: closure(size))
     assert len(draws) > len(set(draws)) == 1

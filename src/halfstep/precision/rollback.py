@@ -1,12 +1,16 @@
 """Undoing what a forward pass changes: buffers, and the state of the random generators."""
 
 import copy
+import ctypes
 import random
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+
+_TWISTER_BYTES = 4 * 625
+"""The Mersenne Twister's 624 words, and its position among them."""
 
 
 class Rollback:
@@ -21,6 +25,7 @@ class Rollback:
         self._signature: list[Any] = []
         self._watched: list[int] = []
         self._generators: tuple[Any, ...] = ()
+        self._numpy: tuple[bytes, Any] = (b"", None)
 
     def twin(self) -> "Rollback":
         """One for the same modules, with marks of its own."""
@@ -56,7 +61,7 @@ class Rollback:
             torch.get_rng_state(),
             on_card,
             random.getstate(),
-            np.random.get_state(),
+            self._numpy_state(),
         )
 
     def statistics(self) -> list[Tensor]:
@@ -83,6 +88,17 @@ class Rollback:
             torch.cuda.set_rng_state(on_card, self._device)
         random.setstate(in_python)
         np.random.set_state(in_numpy)
+
+    def _numpy_state(self) -> Any:
+        """Asking NumPy takes longer than the rest of a mark, so it is asked only after a draw."""
+        generator = np.random.get_bit_generator()
+        if type(generator) is not np.random.MT19937:
+            return np.random.get_state(legacy=False)
+        memory = ctypes.string_at(generator.ctypes.state_address, _TWISTER_BYTES)
+        # A spare normal variate can be drawn without moving the generator.
+        if memory != self._numpy[0] or self._numpy[1]["has_gauss"]:
+            self._numpy = memory, np.random.get_state(legacy=False)
+        return self._numpy[1]
 
 
 def _should_stay_finite(buffer: Tensor) -> bool:

@@ -1,8 +1,8 @@
 """The all-or-nothing training step."""
 
+import _signal  # type: ignore[import-not-found]
 import copy
 import inspect
-import signal
 import threading
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -213,16 +213,17 @@ class _Skipped(Exception):
 @contextmanager
 def _uninterrupted() -> Iterator[None]:
     """Holds Ctrl-C back, because half an update could not be undone."""
-    previous = signal.getsignal(signal.SIGINT)
+    # `signal` wraps these in conversions to enums, which take ten times as long as the calls.
+    previous = _signal.getsignal(_signal.SIGINT)
     if not callable(previous) or threading.current_thread() is not threading.main_thread():
         yield
         return
     held: list[Any] = []
-    signal.signal(signal.SIGINT, lambda *arguments: held.append(arguments))
+    _signal.signal(_signal.SIGINT, lambda *arguments: held.append(arguments))
     try:
         yield
     finally:
-        signal.signal(signal.SIGINT, previous)
+        _signal.signal(_signal.SIGINT, previous)
         if held:
             previous(*held[0])
 
