@@ -19,6 +19,7 @@ StrPath = str | os.PathLike[str]
 _UTF_16 = codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE
 # Byte-order marks left by joining files, zero-width spaces, and DOS's end-of-file mark.
 _INVISIBLE = re.compile("[\ufeff\u200b\x1a]")
+_FENCE = re.compile(r"^```\w* *$", re.MULTILINE)  # Copied from a page, with the text inside it.
 _WEB_PAGE = re.compile(rb"\s*<(!doctype html|html[ >])", re.IGNORECASE)
 
 
@@ -38,7 +39,7 @@ def _check_downloaded(start: bytes, path: StrPath) -> None:
     if start.startswith(b"version https://git-lfs"):
         raise HalfstepError(f"{path}: it is a Git LFS pointer. Fetch the file with `git lfs pull`.")
     if _WEB_PAGE.match(start):
-        raise HalfstepError(f"{path}: it is a web page. Download the raw file in its place.")
+        raise HalfstepError(f"{path}: it is a web page: a failed download. Fetch the raw file.")
 
 
 def read_bytes(path: StrPath, limit: limits.Limit = limits.DATA_FILE) -> bytes:
@@ -62,7 +63,8 @@ def read_text(path: StrPath, limit: limits.Limit = limits.TEXT_FILE) -> str:
             text = raw.decode("utf-8-sig")
         except UnicodeDecodeError:
             text = raw.decode("cp1252", errors="replace")
-    return _INVISIBLE.sub("", text).replace("\r\n", "\n").replace("\r", "\n")
+    text = _INVISIBLE.sub("", text).replace("\r\n", "\n").replace("\r", "\n")
+    return _FENCE.sub("", text) if "```" in text else text
 
 
 class WriteError(HalfstepError):

@@ -155,7 +155,8 @@ def test_a_cut_off_caffemodel_names_the_layer(small, tmp_path, kept, layer):
     ("content", "message"),
     [
         (b"", "no Caffe layers"),
-        (b"<!DOCTYPE html><html>Not found</html>", "no Caffe layers"),
+        (b"<!DOCTYPE html><html>Not found</html>", "web page"),
+        (b"Not found", "no Caffe layers"),
         (b"version https://git-lfs.github.com/spec/v1\n", "Git LFS"),
         (b"\x89HDF\r\n\x1a\n", "HDF5"),
     ],

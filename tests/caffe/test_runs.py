@@ -29,6 +29,13 @@ def test_a_trained_model_predicts_with_its_stored_statistics(lmdb_case, cli, mod
     torch.testing.assert_close(trained.activations(x[:1])["c1"], trained.activations(x)["c1"][:1])
 
 
+@pytest.mark.parametrize("weights", [(), ("-w", "before.caffemodel")])
+def test_a_net_without_fillers_or_weights_is_told_that_it_cannot_learn(lmdb_case, cli, weights):
+    run = cli("train", "solver.prototxt", *weights, "--iterations", 2, *RUN)
+    assert halfstep.load(run.json["weights"]).c1.conv.weight.any() == bool(weights)
+    assert ("weight_filler" in run.err) == (not weights)
+
+
 def test_a_net_without_a_solver_obeys_its_multipliers(lmdb_case, cli):
     net = Path("train_val.prototxt")
     net.write_text(net.read_text().replace("lr_mult: 1", "lr_mult: 0"))

@@ -57,7 +57,7 @@ def test_the_usual_forms_read_alike(tree, files):
         ({"t10k-images-idx3-ubyte": idx(PIXELS)}, "1 labels for the 2 images"),
         ({"t10k-images-idx3-ubyte": idx([1])}, "Store images as bytes"),
         ({"t10k-labels-idx1-ubyte": idx(PIXELS)}, "are not labels"),
-        ({"t10k-labels-idx1-ubyte": b"<html>"}, "not an IDX file"),
+        ({"t10k-labels-idx1-ubyte": b"Not found"}, "not an IDX file"),
         ({"val-images-idx3-ubyte": idx(PIXELS)}, "no file of labels"),
         ({"other-train-images-idx3-ubyte": idx(PIXELS)}, "different sets"),
     ],

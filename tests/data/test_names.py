@@ -1,7 +1,8 @@
 import numpy as np
 import pytest
 
-from halfstep.data.names import in_sorted_order, match_classes, read_names, renumbered
+from halfstep.data.names import in_sorted_order, read_names
+from halfstep.data.renumbering import match_classes, renumbered
 from halfstep.data.samples import ClassificationSet
 from halfstep.data.sources import open_dataset
 from halfstep.errors import HalfstepError, HalfstepWarning

@@ -6,11 +6,12 @@ from pathlib import Path
 import numpy as np
 
 from halfstep.data.images import entries_of, images_in
-from halfstep.data.names import as_name, in_sorted_order, names_file_in, read_names
-from halfstep.data.samples import TRAINING, VALIDATION, ClassificationSet, Splits
+from halfstep.data.names import in_sorted_order, names_file_in, read_names
+from halfstep.data.samples import SPLITS, ClassificationSet, Splits
 from halfstep.errors import HalfstepError, counted, some_of, warn
+from halfstep.formats.lines import as_name
 
-_SPLITS = {name: name for name in (*TRAINING, *VALIDATION, "test")} | {"testing": "test"}
+_SPLITS = {name: name for name in SPLITS} | {"testing": "test"}
 
 
 def class_folder_splits(root: Path) -> Splits | None:

@@ -12,12 +12,11 @@ from typing import Any
 from halfstep import limits
 from halfstep.data.image_list import missing_images
 from halfstep.data.images import entries_of, read_image
-from halfstep.data.names import as_name
 from halfstep.data.samples import VALIDATION, DetectionSet, Size, Splits
 from halfstep.data.survey import Label, Survey, box_from_corners
 from halfstep.errors import HalfstepError, place, shortened, warn
 from halfstep.files import read_text
-from halfstep.formats.lines import number_in
+from halfstep.formats.lines import as_name, number_in
 from halfstep.formats.paths import Locator, as_path, surroundings
 
 _SPLIT = re.compile(r"(?<![a-z])(?:trainval|train|validation|valid|val|test)(?![a-z])")
@@ -169,9 +168,11 @@ def _load(path: Path) -> _Record:
             read_text(path, limits.DATA_FILE), object_pairs_hook=without_duplicates
         )
     except json.JSONDecodeError as error:
+        near = " ".join(error.doc[max(error.pos - 20, 0) : error.pos + 20].split())
         raise HalfstepError(
             f"{place(path, error.lineno)}: this is not valid JSON ({error.msg}, column "
-            f"{error.colno}). Repair the file, or export it again."
+            f"{error.colno}, near {near!r}). JSON has no comments, and no comma after a last item. "
+            "Repair the file, or export it again."
         ) from None
     except ValueError:
         raise HalfstepError(f"{path}: a number has thousands of digits. Export it again.") from None

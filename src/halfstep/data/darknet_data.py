@@ -11,9 +11,10 @@ import numpy as np
 from halfstep import limits
 from halfstep.data.image_list import read_image_list
 from halfstep.data.labels import read_labelled
-from halfstep.data.names import class_ids, numbered, read_names
+from halfstep.data.names import numbered, read_names
+from halfstep.data.path_labels import classes_in_paths
 from halfstep.data.samples import Annotated, ClassificationSet, DetectionSet, Splits
-from halfstep.errors import HalfstepError, place, shortened, some_of, warn
+from halfstep.errors import HalfstepError, place, shortened, warn
 from halfstep.files import StrPath
 from halfstep.formats.lines import lines_of, unquoted, whole_number_in
 from halfstep.formats.paths import Locator, as_path, surroundings
@@ -121,7 +122,7 @@ class DataFile:
 
     def _find(self, key: str) -> Path | None:
         written = as_path(self.values[key])
-        found, beside = self._locator.find(written), self.path.parent / written
+        found, beside = self._locator.find_exported(written), self.path.parent / written
         if found and os.path.exists(beside) and not found.samefile(beside):
             warn(
                 f"{self.where(key)}: both the working directory and {self.path.parent} have a "
@@ -176,7 +177,7 @@ class DataFile:
                 f"there are {len(labels)} and {len(names)}. Make the three agree."
             )
         images = self.images(key)
-        found = _classes_in_paths(images, labels[:count], self.where(key))
+        found = classes_in_paths(images, labels[:count], self.where(key))
         return ClassificationSet(names[:count], images, np.array(found, np.int64))
 
 
@@ -188,37 +189,3 @@ def _with_difficult(sample: Annotated, extra: Annotated) -> Annotated:
         difficult=np.concatenate([sample.difficult, np.ones_like(extra.difficult)]),
         crowd=np.concatenate([sample.crowd, extra.crowd]),
     )
-
-
-def _classes_in_paths(images: list[Path], labels: tuple[str, ...], where: str) -> list[int]:
-    """For each image, the label that occurs in its path.
-
-    Darknet searches the whole path, so a folder `cats_vs_dogs` confuses it. Here the part nearest
-    the file decides, and `c10` wins over the `c1` inside it. Images that are sorted into folders
-    named like the labels go by those, so that `bee/plant.jpg` is no ant.
-    """
-    ids = class_ids(labels)
-    folders = [image.absolute().parent.name for image in images]
-    if len(set(folders)) > 1 and set(folders) <= ids.keys():
-        return [ids[folder] for folder in folders]
-    lengths = set(map(len, labels))
-
-    def labels_in(text: str) -> list[str]:
-        pieces = {text[at : at + length] for length in lengths for at in range(len(text))}
-        found = pieces & ids.keys()
-        return sorted(one for one in found if not any(one in other for other in found - {one}))
-
-    def class_of(image: Path) -> int:
-        # The whole path comes last, for a label such as "/cat/" that holds separators itself.
-        whole = image.absolute()
-        parts = (image.stem, *reversed(whole.parts[:-1]), whole.as_posix())
-        found = next(filter(None, map(labels_in, parts)), [])
-        if len(found) != 1:
-            problem = f"several labels ({some_of(found)})" if found else "none of the labels"
-            raise HalfstepError(
-                f"{where}: the path {image} contains {problem}. Put exactly one of "
-                f"{some_of(labels)} in the image's name, or in its folder's."
-            )
-        return ids[found[0]]
-
-    return list(map(class_of, images))

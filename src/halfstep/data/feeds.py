@@ -6,7 +6,7 @@ from pathlib import Path
 
 from halfstep.data.labelled_list import read_labelled_list
 from halfstep.data.lmdb_sets import read_lmdb
-from halfstep.data.names import renumbered
+from halfstep.data.renumbering import renumbered
 from halfstep.data.samples import DataSet, DetectionSet
 from halfstep.errors import HalfstepError, some_of
 from halfstep.formats.caffe.label_map import read_label_map

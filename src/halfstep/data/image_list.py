@@ -16,7 +16,7 @@ def read_image_list(path: Path, folders: Iterable[Path]) -> list[Path]:
     images: list[Path] = []
     missing: list[tuple[int, str]] = []
     for number, line in lines_of(path, limits.DATA_FILE):
-        image = locator.find(as_path(line))
+        image = locator.find_exported(as_path(line))
         if image is not None and not image.is_dir():
             images.append(image)
         else:

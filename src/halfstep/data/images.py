@@ -27,11 +27,6 @@ def is_image(path: StrPath) -> bool:
     return os.fspath(path).lower().endswith(SUFFIXES)
 
 
-def is_clutter(name: str) -> bool:
-    """Whether a folder's entry was left by a tool: hidden files, and macOS's archive twins."""
-    return name.startswith(".") or name == "__MACOSX"
-
-
 def images_in(folder: StrPath, recursive: bool = False) -> list[Path]:
     """A folder's images, in sorted order."""
     return list(_walk(Path(folder), recursive, visited=set()))
@@ -49,13 +44,14 @@ def _walk(folder: Path, recursive: bool, visited: set[Path]) -> Iterator[Path]:
 
 
 def entries_of(folder: Path) -> list[Path]:
-    """What a user would say is in a folder, in sorted order."""
+    """What a user would say is in a folder, in sorted order: nothing hidden, no macOS twins."""
     try:
-        return [folder / name for name in sorted(os.listdir(folder)) if not is_clutter(name)]
+        names = sorted(os.listdir(folder))
     except OSError as error:
         raise HalfstepError(
             f"{folder}: cannot list it ({error.strerror}). Check the path."
         ) from None
+    return [folder / name for name in names if not name.startswith(".") and name != "__MACOSX"]
 
 
 def read_image(path: StrPath, channels: int = 3) -> Image:

@@ -13,12 +13,10 @@ from halfstep import limits
 from halfstep.data.image_list import missing_images
 from halfstep.data.images import is_image
 from halfstep.data.names import classes_of, read_names
-from halfstep.data.samples import TRAINING, VALIDATION, ClassificationSet, Splits
+from halfstep.data.samples import SPLITS, ClassificationSet, Splits
 from halfstep.errors import HalfstepError, place, shortened
 from halfstep.formats.lines import lines_of, path_and_label, whole_number_in
 from halfstep.formats.paths import Locator, as_path, surroundings
-
-_SPLITS = (*TRAINING, *VALIDATION, "test")
 
 
 def is_labelled_list(path: Path) -> bool:
@@ -29,8 +27,8 @@ def is_labelled_list(path: Path) -> bool:
 
 def list_splits(path: Path) -> Splits:
     """The list, and its siblings if they have names such as `train.txt` and `val.txt`."""
-    own = path.stem.lower() if path.stem.lower() in _SPLITS else "train"
-    files = {split: path.with_stem(split) for split in _SPLITS if path.stem.lower() in _SPLITS}
+    own = path.stem.lower() if path.stem.lower() in SPLITS else "train"
+    files = {split: path.with_stem(split) for split in SPLITS if path.stem.lower() in SPLITS}
     files = {split: file for split, file in files.items() if file.is_file()} | {own: path}
     listing = path.with_name("labels.txt")
     names = read_names(listing) if listing.is_file() and listing != path else ()

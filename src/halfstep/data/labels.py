@@ -4,7 +4,9 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from halfstep.data.samples import Annotated
+from halfstep.data.images import images_in
+from halfstep.data.names import names_file_in, read_names
+from halfstep.data.samples import Annotated, DetectionSet, Splits
 from halfstep.data.survey import Label, Survey
 from halfstep.errors import HalfstepError, place, shortened, some_of
 from halfstep.formats.lines import lines_of, number_in, whole_number_in
@@ -14,6 +16,18 @@ _FIELDS = ("x", "y", "the width", "the height")
 _LARGEST_FRACTION = 2.0
 """A box may poke past the edge, but a value beyond this was never a fraction of the image."""
 _COCO_FOLDER = re.compile(r"(train|val)(2014|2017)")
+
+
+def labelled_splits(folder: Path) -> Splits | None:
+    """A folder as LabelImg and Label Studio leave it: images, label files and `classes.txt`."""
+    inner = Locator([folder]).find("images")
+    images = images_in(inner, recursive=True) if inner and inner.is_dir() else images_in(folder)
+    if not images or not (file := names_file_in(folder)):
+        return None
+    names = read_names(file)
+    return Splits.by_convention(
+        {"train": lambda: DetectionSet(names, read_labelled(images, len(names), str(folder)))}
+    )
 
 
 def label_path(image: Path) -> Path:

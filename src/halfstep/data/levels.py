@@ -41,9 +41,7 @@ def standardize(
     out[...] = window
     if preprocessing.mean_image:
         mean = _decoded(preprocessing.mean_image)
-        if (
-            mean.shape[:2] != pixels.shape[-3:-1]
-        ):  # There is no matching window, so take the middle.
+        if mean.shape[:2] != pixels.shape[-3:-1]:  # No window matches, so take the middle.
             top, left = (mean.shape[0] - height) // 2, (mean.shape[1] - width) // 2
         if min(top, left) < 0 or mean.shape[2] not in (1, channels):
             raise HalfstepError(

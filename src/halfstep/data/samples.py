@@ -114,3 +114,4 @@ class Splits:
 
 TRAINING = ("train", "training")
 VALIDATION = ("val", "valid", "validation")
+SPLITS = (*TRAINING, *VALIDATION, "test")

@@ -13,9 +13,10 @@ from halfstep.data.darknet_data import DataFile
 from halfstep.data.idx import idx_splits, is_idx
 from halfstep.data.images import entries_of, is_image
 from halfstep.data.labelled_list import is_labelled_list, list_splits
+from halfstep.data.labels import labelled_splits
 from halfstep.data.lmdb_sets import lmdb_splits
 from halfstep.data.mnist import fetch_mnist
-from halfstep.data.names import renumbered
+from halfstep.data.renumbering import renumbered
 from halfstep.data.samples import TRAINING, VALIDATION, DataSet, DetectionSet, Splits
 from halfstep.data.voc import is_voc, voc_splits
 from halfstep.data.yolo_yaml import yaml_splits
@@ -112,6 +113,8 @@ def _splits_of(source: StrPath, names: Sequence[str] | None) -> Splits:
         if os.fspath(source).lower() == "mnist":
             return idx_splits(fetch_mnist())
         raise HalfstepError(f"{source}: no such file or folder. {_KINDS}")
+    if path.is_file() and not path.stat().st_size:
+        raise HalfstepError(f"{source}: the file is empty. Export or copy it again.")
     suffix = path.suffix.lower()
     if suffix == ".json":
         return coco_splits(path)
@@ -141,10 +144,13 @@ def _splits_in(folder: Path, names: Sequence[str] | None) -> Splits:
         )
     if file := coco_file_in(folder):
         return replace(coco_splits(file), named=None)
-    if inner := [str(path) for path in entries if path.is_dir() and _has_voc_folders(path)]:
-        raise HalfstepError(f"{folder}: the VOC folders are inside it. Give {some_of(inner)}.")
-    if splits := lmdb_splits(folder) or class_folder_splits(folder):
+    folders = [path for path in entries if path.is_dir()]
+    if not any(map(_has_voc_folders, folders)) and (
+        splits := lmdb_splits(folder) or class_folder_splits(folder) or labelled_splits(folder)
+    ):
         return splits
+    if inner := [str(path) for path in folders if is_voc(path)]:
+        raise HalfstepError(f"{folder}: the VOC folders are inside it. Give {some_of(inner)}.")
     raise HalfstepError(f"{folder}: found no data set in this folder. {_KINDS}")
 
 

@@ -7,11 +7,11 @@ from pathlib import Path
 from halfstep import limits
 from halfstep.data.image_list import missing_images
 from halfstep.data.images import SUFFIXES, entries_of, is_image, read_image
-from halfstep.data.names import as_name, class_ids, in_sorted_order, names_file_in, read_names
+from halfstep.data.names import class_ids, in_sorted_order, names_file_in, read_names
 from halfstep.data.samples import VALIDATION, Annotated, DetectionSet, Size, Splits
 from halfstep.data.survey import Label, Survey, box_from_corners
 from halfstep.errors import HalfstepError, counted, place, shortened, some_of, warn
-from halfstep.formats.lines import lines_of, unquoted
+from halfstep.formats.lines import as_name, lines_of, unquoted
 from halfstep.formats.paths import Locator, as_path
 from halfstep.formats.xml_file import Element, read_xml
 

@@ -11,11 +11,11 @@ from halfstep import limits
 from halfstep.data.image_list import read_image_list
 from halfstep.data.images import images_in
 from halfstep.data.labels import read_labelled
-from halfstep.data.names import as_name, numbered, read_names
+from halfstep.data.names import numbered, read_names
 from halfstep.data.samples import VALIDATION, DetectionSet, Splits
 from halfstep.errors import HalfstepError, place
 from halfstep.files import read_text
-from halfstep.formats.lines import whole_number_in
+from halfstep.formats.lines import as_name, whole_number_in
 from halfstep.formats.paths import Locator, as_path, surroundings
 
 _SPLITS = ("train", *VALIDATION, "test")
@@ -36,6 +36,15 @@ def yaml_splits(path: Path) -> Splits:
     return Splits.by_convention(readers)
 
 
+class _ShallowLoader(yaml.SafeLoader):
+    """PyYAML's time grows with the square of the depth, so it is stopped early."""
+
+    def fetch_more_tokens(self) -> None:
+        if self.flow_level + len(self.indents) > limits.NESTING.most:
+            raise RecursionError
+        super().fetch_more_tokens()
+
+
 @dataclass(frozen=True)
 class _Description:
     """Keeps YAML's nodes: they know their lines, and a class called `no` is not yet False."""
@@ -49,7 +58,7 @@ class _Description:
         text = read_text(path).expandtabs(2).replace("\xa0", " ")
         try:
             with limits.bounded_nesting(path):
-                root = yaml.compose(text, yaml.SafeLoader)
+                root = yaml.compose(text, _ShallowLoader)
         except yaml.YAMLError as error:
             mark = getattr(error, "problem_mark", None)
             raise HalfstepError(

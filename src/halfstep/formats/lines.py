@@ -1,6 +1,7 @@
-"""Lines and numbers in the text files that describe a data set."""
+"""Lines, names and numbers in the text files that describe a data set."""
 
 import re
+import unicodedata
 from collections.abc import Iterator
 
 from halfstep import limits
@@ -11,8 +12,10 @@ from halfstep.files import StrPath, read_text
 _COMMENT = re.compile(r"(?:^|\s)#(?!\d|$).*")
 _NUMBER = re.compile(r"[+-]?(?:\d+(?:\.\d*)?|\.\d+)(?:[eE][+-]?\d+)?")
 _DECIMAL_COMMA = re.compile(r"[+-]?\d*,\d+(?:[eE][+-]?\d+)?")
-# What a spreadsheet puts first, its empty rows, and the fence round text pasted from a page.
-_NO_CONTENT = re.compile(r'sep=.|[,;"]{2,}|```\w*')
+# What a spreadsheet puts first, and its empty rows.
+_NO_CONTENT = re.compile(r'sep=.|[,;"]{2,}')
+# Colour codes and other control characters would act on the terminal that prints a name.
+_CONTROL = re.compile(r"\x1b\[[\d;]*m|[\x00-\x08\x0e-\x1b\x7f]")
 
 
 def lines_of(path: StrPath, limit: limits.Limit = limits.TEXT_FILE) -> Iterator[tuple[int, str]]:
@@ -40,6 +43,11 @@ def unquoted(value: str) -> str:
     if len(value) > 2 and value[0] == value[-1] and value[0] in "\"'":
         return value[1:-1].strip()
     return value
+
+
+def as_name(text: str) -> str:
+    """Names that look alike are made equal: plain single spaces, accents composed."""
+    return " ".join(_CONTROL.sub("", unicodedata.normalize("NFC", text)).split())
 
 
 def number_in(word: str, where: str, what: str) -> float:

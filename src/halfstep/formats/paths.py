@@ -47,6 +47,13 @@ class Locator:
                 candidates.append(candidate)
         return next(filter(None, map(self._in_any_case, candidates)), None)
 
+    def find_exported(self, path: Path) -> Path | None:
+        """CVAT starts its paths with `data/`, whatever the folder that it is unpacked into."""
+        found = self.find(path)
+        if found is None and len(path.parts) > 1 and path.parts[0] == "data":
+            return self.find(Path(*path.parts[1:]))
+        return found
+
     def searched(self, path: Path) -> str:
         """For a message: where `path` was not found."""
         if path.is_absolute():

@@ -65,7 +65,9 @@ def read_xml(path: Path) -> Element:
         open_elements.append(element)
 
     def characters(data: str) -> None:
-        open_elements[-1].text += data
+        # The white space between children would grow by a copy for each.
+        if not open_elements[-1].children:
+            open_elements[-1].text += data
 
     def entity(name: str, *_definition: object) -> None:
         # Entities that refer to each other make gigabytes of a few lines.

@@ -1,11 +1,12 @@
 """Starting values for the tensors that no file supplies."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from math import prod, sqrt
 
 import torch
 from torch import Tensor
 
+from halfstep.errors import warn
 from halfstep.formats.model import layer_of
 from halfstep.graph import maps, ops
 from halfstep.graph.graph import Graph
@@ -40,6 +41,16 @@ def fresh_tensors(
             bound = sqrt(rule.gain / fan_in)
             tensor.uniform_(-bound, bound)
     return fresh
+
+
+def warn_if_all_zero(parameters: Iterable[Tensor]) -> None:
+    """One layer of zeros learns. With two, each leaves the other without a gradient."""
+    weights = [parameter for parameter in parameters if parameter.dim() > 1]
+    if len(weights) > 1 and not any(weight.any() for weight in weights):
+        warn(
+            "every layer's weights are zero, which is Caffe's default, so the net cannot learn. "
+            'Start from weights, or give each layer a weight_filler { type: "xavier" }.'
+        )
 
 
 def _expected_variances(graph: Graph, rule: Initialization) -> dict[str, float]:

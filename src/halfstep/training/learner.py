@@ -15,6 +15,7 @@ from halfstep.engine.cuda.capture import fastest_convolutions
 from halfstep.engine.engine import Engine
 from halfstep.errors import warn
 from halfstep.formats.model import Weights
+from halfstep.network.fresh import warn_if_all_zero
 from halfstep.network.network import Network
 from halfstep.policy import Policy
 from halfstep.precision.audit import Audit, examine
@@ -88,6 +89,7 @@ class Learner:
         self.soundness = Soundness()
         self.average = Average(network, recipe.ema, recipe.iterations)
         check_statistics(network, self.share.smallest_pass)
+        warn_if_all_zero(network.parameters())
         self._statistics = WarmStatistics(network, self.share.passes)
         self._replica = Replica(network, sharing, device) if self.team.size > 1 else None
         self._residuals: dict[str, Tensor] = {}

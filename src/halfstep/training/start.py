@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from halfstep.data.names import renumbered
+from halfstep.data.renumbering import renumbered
 from halfstep.data.samples import DataSet
 from halfstep.data.sources import open_for_training
 from halfstep.distributed.team import ALONE, Team

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from halfstep.cli.caffe.common import Flags, WeightFiles, listed, log, output_lines
-from halfstep.data.names import renumbered
+from halfstep.data.renumbering import renumbered
 from halfstep.data.samples import DataSet, DetectionSet
 from halfstep.data.sources import open_dataset
 from halfstep.distributed.team import ALONE, Team

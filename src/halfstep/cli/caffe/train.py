@@ -1,22 +1,18 @@
 """`caffe train`: the one training loop, with Caffe's tests, snapshots and log lines."""
 
-import os
 import signal
-import threading
 import time
-from collections import deque
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 import torch
 
 from halfstep.cli import ranks
-from halfstep.cli.caffe.common import Flags, WeightFiles, listed, log, output_lines
+from halfstep.cli.caffe.common import Flags, WeightFiles, listed, log
+from halfstep.cli.caffe.display import Display
+from halfstep.cli.caffe.phases import by_layer_name, data_for
+from halfstep.cli.caffe.snapshots import Snapshots
 from halfstep.cli.caffe.test import Test
-from halfstep.data.names import renumbered
-from halfstep.data.samples import DataSet
 from halfstep.data.sources import open_for_training
 from halfstep.distributed.team import Team
 from halfstep.errors import HalfstepError, warn
@@ -26,18 +22,17 @@ from halfstep.formats.caffe.prototxt import is_solver, read_prototxt, solver_net
 from halfstep.formats.caffe.solver import named_weights
 from halfstep.formats.caffe.solverstate import read_solverstate
 from halfstep.formats.caffe.text import Text
-from halfstep.formats.model import Definition, Weights
-from halfstep.graph.classes import class_count
 from halfstep.precision.repair import DivergenceError
+from halfstep.signals import handling
 from halfstep.training.interruption import Interrupted
 from halfstep.training.journal import Journal
 from halfstep.training.learner import Learner
-from halfstep.training.loop import Step, training
+from halfstep.training.loop import training
 from halfstep.training.memory import reporting_memory
-from halfstep.training.model_data import open_own, sample_shape
+from halfstep.training.model_data import sample_shape
 from halfstep.training.share import Sharing
 from halfstep.training.side_journal import folder_beside, side_journal
-from halfstep.training.snapshots import restore_snapshot, snapshot_files, write_snapshot
+from halfstep.training.snapshots import restore_snapshot
 from halfstep.training.tally import Tally
 
 _WITHOUT_EFFECT = ("snapshot_diff", "debug_info", "test_and_snapshot_last_epochs")
@@ -88,12 +83,14 @@ class _Training:
 
         self._net = built(None)
         definition = self._net.definition
-        self._images = _data_for(definition, "TRAIN", given and given[0], flags)
+        self._images = data_for(definition, "TRAIN", given and given[0], flags.solver, flags.data)
         self._tests = []
         for index, batches in enumerate(spec.test_iter if spec.test_interval else ()):
             net = built(index)
             if given or net.definition.recipe.test_feed:
-                images = _data_for(net.definition, "TEST", given and given[1], flags)
+                images = data_for(
+                    net.definition, "TEST", given and given[1], flags.solver, flags.data
+                )
                 self._tests.append(Test(net, images, batches, device, team))
 
         seed = spec.random_seed if spec.random_seed >= 0 else 0
@@ -106,20 +103,16 @@ class _Training:
         if flags.snapshot:
             restore_snapshot(self._learner, flags.snapshot)
             log(f"Resuming from {flags.snapshot}")
-        self._prefix = _prefix(solver) if team.leads else ""
-        self._stored = flags.save_precision or self._usual_snapshot_type()
-        self._saved_at = self._learner.iteration if flags.snapshot else None
-        self._losses: deque[float] = deque(maxlen=spec.average_loss)
-        self._shown = (self._learner.iteration, time.perf_counter())
+        learner, resumed = self._learner, flags.snapshot is not None
+        self._snapshots = Snapshots(learner, solver, flags.save_precision, resumed)
+        self._display = Display(self._net, learner.iteration, spec.display, spec.average_loss)
         self._tally = Tally()
         for name in _WITHOUT_EFFECT:
             if getattr(spec, name):
                 warn(f"{solver.place(name)}: {name} has no effect.")
-        if schema.word(spec, "snapshot_format") == "HDF5":
-            warn(f"{solver.place('snapshot_format')}: writing BINARYPROTO in place of HDF5.")
 
     def run(self) -> None:
-        flags, learner, folder = self._flags, self._learner, folder_beside(self._prefix)
+        flags, learner, folder = self._flags, self._learner, folder_beside(self._snapshots.prefix)
         request = {
             "model": str(flags.solver),
             "data": flags.data,
@@ -135,32 +128,33 @@ class _Training:
         learner, spec = self._learner, self._spec
         log(f"Solving {self._flags.solver}")
         log(f"Learning Rate Policy: {spec.lr_policy}")
-        log(self._snapshot_notice())
+        log(self._snapshots.notice())
         if self._team.size > 1:
             log(f"Ranks: {learner.sharing}")
             log(
                 f"Each rank takes {learner.share.smallest_pass} images of the batch_size of "
                 f"{learner.recipe.batch // learner.recipe.subdivisions}, as in NVCaffe."
             )
-        first = learner.iteration + 1
+        first, effects = learner.iteration + 1, _effects(self._flags)
+        requests: list[str] = []
         if learner.iteration or spec.test_initialization:
             self._test_if_due()
         try:
             with (
                 training(learner, self._images, spec.max_iter) as steps,
-                _noted_signals(self._flags) as requests,
+                handling(effects, lambda number: requests.append(effects[number])),
             ):
                 for step in steps:
                     if step.iteration == first:
                         log(f"Precision: {learner.describe_precision()}")
                     self._journal.step(step)
                     self._tally.add(step)
-                    self._display(step)
-                    effects = [requests.pop() for _ in range(len(requests))]
-                    snapshot, stop = self._team.sum("snapshot" in effects, "stop" in effects)
+                    self._display.show(step)
+                    asked = [requests.pop() for _ in range(len(requests))]
+                    snapshot, stop = self._team.sum("snapshot" in asked, "stop" in asked)
                     due = spec.snapshot and step.iteration % spec.snapshot == 0
                     if due or snapshot:
-                        self._snapshot()
+                        self._snapshots.write(self._journal)
                     if stop:
                         raise Interrupted(signal.SIGHUP, step.iteration)
                     self._test_if_due()
@@ -177,30 +171,10 @@ class _Training:
 
     def _finish(self, message: str) -> None:
         if self._spec.snapshot_after_train:
-            self._snapshot()
+            self._snapshots.write(self._journal)
         if self._tally.sent:
             log(f"Traffic: {ranks.traffic(self._tally.sent, self._tally.network)}")
         log(message)
-
-    def _display(self, step: Step) -> None:
-        lesson, iteration = step.lesson, step.iteration - 1
-        if lesson.loss is None:
-            return
-        self._losses.append(lesson.loss)
-        if not self._spec.display or iteration % self._spec.display:
-            return
-        count, seconds = step.iteration - self._shown[0], time.perf_counter() - self._shown[1]
-        self._shown = (step.iteration, time.perf_counter())
-        log(
-            f"Iteration {iteration} ({count / seconds:g} iter/s, {seconds:g}s/{count} iters), "
-            f"loss = {sum(self._losses) / len(self._losses):g}"
-        )
-        lines = output_lines(self._net, lesson.measures)
-        if not lesson.measures:  # A detector's loss is its head's.
-            lines = [f"{blob} = {lesson.loss:g}" for blob in list(self._net.results)[:1]]
-        for index, line in enumerate(lines):
-            log(f"    Train net output #{index}: {line}")
-        log(f"Iteration {iteration}, lr = {lesson.rate:g}")
 
     def _test_if_due(self) -> None:
         learner, spec = self._learner, self._spec
@@ -210,7 +184,7 @@ class _Training:
         for number, test in enumerate(self._tests):
             log(f"Iteration {learner.iteration}, Testing net (#{number})")
             began, definition = time.monotonic(), test.net.definition
-            weights = _by_layer_name(trained, self._net.definition, definition)
+            weights = by_layer_name(trained, self._net.definition, definition)
             policy = definition.precision(self._flags.precision)
             result = test.run(weights, policy, by_class=spec.show_per_class_result)
             if number == 0 and result.headline:
@@ -219,37 +193,6 @@ class _Training:
                 log(f"Test loss: {result.loss:g}")
             for index, line in enumerate(result.lines):
                 log(f"    Test net output #{index}: {line}")
-
-    def _usual_snapshot_type(self) -> str:
-        half = self._learner.stepper.plan.policy.weight_type == "fp16"
-        return "fp16" if half and not self._spec.store_blobs_in_old_format else "fp32"
-
-    def _snapshot_notice(self) -> str:
-        layout = self._net.definition.layout
-        if any(layer.kind == "BatchNorm" and len(layer.tensors) == 5 for layer in layout):
-            return (
-                f"Snapshots hold {'FLOAT16' if self._stored == 'fp16' else 'FLOAT'} weights for "
-                "NVCaffe. BVLC Caffe does not read its BatchNorm layers of five blobs, in any type."
-            )
-        if self._stored == "fp16":
-            return (
-                "Snapshots hold FLOAT16 weights, which NVCaffe and OpenCV read. For BVLC Caffe, "
-                "add -save_precision fp32."
-            )
-        return (
-            "Snapshots hold FLOAT weights, which every Caffe reads. For FLOAT16 at half the size, "
-            "add -save_precision fp16."
-        )
-
-    def _snapshot(self) -> None:
-        if self._saved_at == self._learner.iteration or not self._team.leads:
-            return
-        weights, state = snapshot_files(self._prefix, self._learner.iteration)
-        with self._journal.snapshot(self._stored, weights):
-            write_snapshot(self._learner, self._prefix, self._stored)
-        self._saved_at = self._learner.iteration
-        log(f"Snapshotting to binary proto file {weights}")
-        log(f"Snapshotting solver state to binary proto file {state}")
 
 
 def _device(flags: TrainFlags, team: Team, wanted: int | None) -> torch.device:
@@ -269,67 +212,11 @@ def _weight_paths(flags: TrainFlags, solver: Text) -> list[Path]:
     return list(map(Path, listed(flags.weights))) if flags.weights else named_weights(solver)
 
 
-def _data_for(
-    definition: Definition, phase: str, given: DataSet | None, flags: TrainFlags
-) -> DataSet:
-    if given is None:
-        recipe = definition.recipe
-        feed = recipe.training_feed if phase == "TRAIN" else recipe.test_feed
-        return open_own(definition, feed, flags.solver)
-    if definition.names:
-        return renumbered(given, definition.names, flags.data or "")
-    if len(given.names) > (count := class_count(definition.graph)):
-        raise HalfstepError(
-            f"{flags.data}: it has {len(given.names)} classes, and the net has {count}. Change the "
-            "net, or use `halfstep train`, which resizes it."
-        )
-    return replace(given, names=(*given.names, *map(str, range(len(given.names), count))))
-
-
-def _by_layer_name(weights: Weights, source: Definition, target: Definition) -> Weights:
-    held = {layer.name: layer.tensors for layer in source.layout}
-    shapes = target.graph.tensors()
-    tensors: dict[str, torch.Tensor] = {}
-    for layer in (layer for layer in target.layout if layer.name in held):
-        blobs = [weights.tensors[key] for key in held[layer.name]]
-        if [blob.shape for blob in blobs] != [shapes[key] for key in layer.tensors]:
-            raise HalfstepError(
-                f"layer {layer.name}: its blobs have other shapes in the test net than in the "
-                "training net. Give it the same settings and input size in both."
-            )
-        tensors |= dict(zip(layer.tensors, blobs, strict=True))
-    return Weights(tensors)
-
-
-def _prefix(solver: Text) -> str:
-    """Its folder is made now, so that a bad path is not found out at the first snapshot."""
-    prefix = solver.message.snapshot_prefix or str(solver.path.with_suffix(""))
-    if os.path.isdir(prefix) or prefix.endswith("/"):
-        prefix = os.path.join(prefix, solver.path.stem)
-    try:
-        Path(prefix).parent.mkdir(parents=True, exist_ok=True)
-    except (OSError, ValueError) as error:
-        solver.fail(f"cannot make the snapshots' folder ({error}). Change it.", "snapshot_prefix")
-    return prefix
-
-
-@contextmanager
-def _noted_signals(flags: TrainFlags) -> Iterator[list[str]]:
-    """Collects the effects of the signals that arrive. The loop itself stops for SIGINT."""
-    requests: list[str] = []
-    effects = {} if flags.sigint_effect == "stop" else {signal.SIGINT: flags.sigint_effect}
+def _effects(flags: TrainFlags) -> dict[int, str]:
+    """Of the signals, by number. The loop itself stops for SIGINT."""
+    effects: dict[int, str] = {}
+    if flags.sigint_effect != "stop":
+        effects[signal.SIGINT] = flags.sigint_effect
     if hasattr(signal, "SIGHUP"):
         effects[signal.SIGHUP] = flags.sighup_effect
-    if threading.current_thread() is not threading.main_thread():
-        effects = {}  # Python delivers signals to the main thread only.
-    before = {
-        number: signal.signal(
-            number, lambda sent, _: requests.append(effects[signal.Signals(sent)])
-        )
-        for number in effects
-    }
-    try:
-        yield requests
-    finally:
-        for number, handler in before.items():
-            signal.signal(number, handler)
+    return effects

@@ -4,6 +4,7 @@ from halfstep import limits
 from halfstep.errors import HalfstepError
 from halfstep.files import StrPath
 from halfstep.formats.caffe.text import read_message
+from halfstep.formats.lines import as_name
 
 
 def read_label_map(path: StrPath, background: int = 0) -> tuple[str, ...]:
@@ -11,7 +12,7 @@ def read_label_map(path: StrPath, background: int = 0) -> tuple[str, ...]:
     text = read_message(path, "LabelMap")
     names: dict[int, str] = {}
     for index, item in enumerate(text.message.item):
-        name = item.display_name or item.name
+        name = as_name(item.display_name or item.name)
         if not name or not item.HasField("label") or item.label < 0:
             text.inside("item", index).fail(
                 "the item needs a name and a label from 0 up. Add them."

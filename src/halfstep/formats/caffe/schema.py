@@ -54,8 +54,7 @@ def _classes() -> dict[str, Any]:
         from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
     except ImportError:
         raise HalfstepError(
-            "Caffe's files need the protobuf library. Install it with "
-            "`pip install protobuf`."
+            "Caffe's files need the protobuf library. Install it with `pip install protobuf`."
         ) from None
 
     file = descriptor_pb2.FileDescriptorProto(name="halfstep.proto", package=_PACKAGE)
