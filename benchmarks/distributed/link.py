@@ -1,6 +1,6 @@
 """Gradient exchange between network namespaces: its error, its bytes and its time. Needs root.
 
-    python -m benchmarks.distributed.link [--rounds N]
+    python -m benchmarks.distributed.link
 
 The contenders take turns in the same processes, one thread and one namespace for each rank.
 """
@@ -21,8 +21,14 @@ from benchmarks.distributed.worker import CONTENDERS
 from benchmarks.processes import ROOT
 from benchmarks.records import RESULTS, table, write_record
 
-CASES = (("cnn", 2, 100), ("mlp", 2, 1000), ("mlp", 2, None), ("cnn", 4, 100))
-"""The model, the ranks, and the link's Mbit/s."""
+CASES = (
+    ("cnn", 2, 100, 41),
+    ("mlp", 2, 250, 5),
+    ("mlp", 2, 1000, 11),
+    ("mlp", 2, None, 11),
+    ("cnn", 4, 100, 11),
+)
+"""The model, the ranks, the link's Mbit/s, and the steps that are timed."""
 
 
 def on_machines(ranks: int, megabits: int | None, *task: object) -> Any:
@@ -68,23 +74,22 @@ def report(errors: list[dict], steps: list[dict], model: list[dict]) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--rounds", type=int, default=11)
     parser.add_argument("--out", type=Path, default=RESULTS / "distributed-link.json")
     options = parser.parse_args()
     if reason := why_unavailable():
         parser.exit(2, f"{reason}\n")
     torch.set_num_threads(1)
     steps = [
-        {"model": model, "ranks": ranks, "megabits": megabits}
-        | on_machines(ranks, megabits, "steps", model, options.rounds)
-        for model, ranks, megabits in CASES
+        {"model": model, "ranks": ranks, "megabits": megabits, "rounds": rounds}
+        | on_machines(ranks, megabits, "steps", model, rounds)
+        for model, ranks, megabits, rounds in CASES
     ]
     rows = steps[-1]["contenders"]
     ratio = rows["halfstep-fp16"]["bytes_counted"] / rows["fp32"]["bytes_counted"]
     message = steps[0]["message_seconds"]
     model = [scaling.modelled(n, scaling.packing_seconds(n), message, ratio) for n in (8, 64)]
     errors = [row for ranks in (2, 3, 4) for row in on_machines(ranks, None, "extremes")]
-    write_record(options.out, rounds=options.rounds, errors=errors, steps=steps, model=model)
+    write_record(options.out, errors=errors, steps=steps, model=model)
     print(report(errors, steps, model))
 
 

@@ -15,15 +15,16 @@ _BUCKETS = 4
 
 def packing_seconds(ranks: int) -> float:
     """For one parameter: all that a rank computes in an exchange, on one core."""
-    gradients = [torch.randn(PARAMETERS // _BUCKETS)]
+    gradients, codec = [torch.randn(PARAMETERS // _BUCKETS)], wire.Codec(torch.float16)
     parcels, samples = parcels_of((len(gradients[0]),), ranks), []
     for _ in range(9):
         began = time.perf_counter()
         for parcel in parcels:
-            shares = parcel.gathered(gradients).view(ranks, -1, wire.BLOCK)
-            messages = wire.encode(shares, torch.float16)
-            wire.encode(wire.mean(messages, torch.float16), torch.float16)
-            parcel.scatter(wire.decode(messages, torch.float16), gradients)
+            values = parcel.gather(gradients, codec.blank(parcel.blocks, gradients[0].device))
+            messages = codec.encode(values.view(ranks, -1, wire.BLOCK))
+            codec.encode(codec.mean(messages))
+            parcel.scatter(codec.decode(messages), gradients)
+        codec.buffers.reclaim()
         samples.append(time.perf_counter() - began)
     return median(samples) / len(gradients[0])
 

@@ -1,7 +1,8 @@
-"""One rank of `link` and `extremes`. Rank 0 prints the result as JSON."""
+"""One rank of `link`. Rank 0 prints the result as JSON."""
 
 import json
 import os
+import random
 import statistics
 import sys
 import time
@@ -60,8 +61,10 @@ def stepping(name: str, contender: str) -> tuple[Callable[[], None], Callable[[]
 def steps(name: str, rounds: str) -> dict[str, object]:
     contenders = {each: stepping(name, each) for each in ("no-transfer", *CONTENDERS)}
     samples: dict[str, list[tuple[float, int, int]]] = {each: [] for each in contenders}
+    shuffler = random.Random(0)  # A step inherits the state of TCP from the one before it.
     for _ in range(2 + int(rounds)):  # DDP settles its buckets in the first two.
-        for contender, (step, reported) in contenders.items():
+        for contender in shuffler.sample([*contenders], len(contenders)):
+            step, reported = contenders[contender]
             dist.barrier()
             before = (time.perf_counter(), bytes_transmitted(), reported())
             step()

@@ -10,7 +10,8 @@ from halfstep.distributed.parcels import parcels_of
 
 
 def there_and_back(values, dtype):
-    return wire.decode(wire.encode(values, dtype), dtype)
+    codec = wire.Codec(dtype)
+    return codec.decode(codec.encode(values))
 
 
 @given(st.integers(-110, 120), st.integers(1, 3), st.integers(1, 20))
@@ -38,7 +39,8 @@ def test_what_is_not_finite_stays_so_and_spares_the_other_blocks(dtype, bad):
 
 def test_the_mean_of_values_near_the_top_of_fp32_is_finite():
     values = torch.full((4, 1, wire.BLOCK), 3e38)
-    mean = wire.mean(wire.encode(values, torch.float16), torch.float16)
+    codec = wire.Codec(torch.float16)
+    mean = codec.mean(codec.encode(values))
     torch.testing.assert_close(mean, values[:1], rtol=1e-3, atol=0)
 
 
@@ -50,6 +52,6 @@ def test_parcels_hold_every_element_once_and_no_block_holds_two_tensors(sizes, r
     for parcel in parcels:
         assert parcel.blocks % ranks == 0
         assert all(piece.at % wire.BLOCK == 0 for piece in parcel.pieces)
-        parcel.scatter(parcel.gathered(tensors), copies)
+        parcel.scatter(parcel.gather(tensors, torch.empty(parcel.blocks * wire.BLOCK)), copies)
     assert all(map(torch.equal, tensors, copies))
     assert sum(piece.length for each in parcels for piece in each.pieces) == sum(sizes[:6])

@@ -9,6 +9,7 @@ import math
 from collections import deque
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -77,7 +78,7 @@ class Compression:
         self.loss_scale = 1.0
         """What the gradients are multiplied by. A stepper sets it; with another scaler, you do."""
         self.link = Link(wrapper.process_group)
-        self._dtype, self._clip = dtype, clip
+        self._codec, self._clip = wire.Codec(dtype) if dtype else None, clip
         self._residuals = Residuals() if error_feedback and dtype else None
         self._named = {k: p for k, p in unwrap(wrapper).named_parameters() if p.requires_grad}
         # The hook is then not called for every bucket, so none can be left for a later call.
@@ -142,12 +143,12 @@ class Compression:
         return future
 
     def _send(self, bucket: dist.GradBucket) -> None:
-        buffer, dtype = bucket.buffer(), self._dtype
+        buffer, codec = bucket.buffer(), self._codec
         if self._clip is not None and not buffer.is_sparse:
             limit = min(self._clip * self.loss_scale, torch.finfo(buffer.dtype).max)
             buffer.copy_(buffer.where(buffer.isinf(), buffer.clamp(-limit, limit)))
         parameters = bucket.parameters()
-        if dtype is None or buffer.is_sparse or parameters[0].is_complex():
+        if codec is None or buffer.is_sparse or parameters[0].is_complex():
             self._arriving.append(_started(self._whole(buffer)))
             return
         sizes = tuple(parameter.numel() for parameter in parameters)
@@ -155,10 +156,13 @@ class Compression:
         feedback = self._residuals.of(parameters) if self._residuals else None
         parcels, earlier = parcels_of(sizes, self.link.size), len(self._scattering)
         shares, rounds = (self.link.size, 2) if self.link.size > 2 else (1, 1)
-        lengths = [wire.length_of(parcel.blocks // shares, dtype) for parcel in parcels]
-        swaps = [[self.link.expect(n, buffer.device) for _ in range(rounds)] for n in lengths]
+        rooms = partial(codec.room, self.link.size, device=buffer.device)
+        swaps = [
+            [self.link.expect(rooms(parcel.blocks // shares)) for _ in range(rounds)]
+            for parcel in parcels
+        ]
         for parcel, its_swaps in zip(parcels, swaps, strict=True):
-            journey = _started(self._narrow(parcel, its_swaps, gradients, feedback, dtype))
+            journey = _started(self._narrow(parcel, its_swaps, gradients, feedback, codec))
             if rounds == 1:
                 self._arriving.append(journey)
                 continue
@@ -175,6 +179,8 @@ class Compression:
         self._arriving, self._promised = [], []
         for journey in journeys:
             next(journey, None)
+        if self._codec:
+            self._codec.buffers.reclaim()
         if self._residuals and not self._on_trial:
             # The means are the same everywhere, so all ranks drop a bad step's residuals together.
             finite = [each.isfinite().all() for _, each in promised if not each.is_sparse]
@@ -196,30 +202,31 @@ class Compression:
         swaps: list[Swap],
         gradients: tuple[Tensor, ...],
         feedback: tuple[list[Tensor], list[Tensor]] | None,
-        dtype: torch.dtype,
+        codec: wire.Codec,
     ) -> Journey:
         link, scale = self.link, self.loss_scale
         shares = link.size if len(swaps) == 2 else 1
-        values = parcel.gathered(gradients).view(shares, -1, wire.BLOCK)
+        flat = parcel.gather(gradients, codec.blank(parcel.blocks, gradients[0].device))
         if feedback:
-            values.add_(parcel.gathered(feedback[0]).view_as(values), alpha=scale)
-        link.send(swaps[0], messages := wire.encode(values, dtype))
-        error = values.sub_(wire.decode(messages, dtype)) if feedback else None
-        del values  # A paused journey would keep it.
+            flat.add_(parcel.gather(feedback[0], torch.empty_like(flat)), alpha=scale)
+        values = flat.view(shares, -1, wire.BLOCK)
+        link.send(swaps[0], messages := codec.encode(values))
+        error = values - codec.decode(messages) if feedback else None
+        del flat, values  # A paused journey would keep them.
 
         if shares > 1:
             yield
-            mean = wire.mean(link.receive(swaps.pop(0)), dtype)
-            link.send(swaps[0], messages := wire.encode(mean, dtype))
+            mean = codec.mean(link.receive(swaps.pop(0)))
+            link.send(swaps[0], messages := codec.encode(mean))
             if error is not None:  # The next mean divides it by the ranks again.
-                error[link.rank].add_((mean - wire.decode(messages, dtype))[0], alpha=shares)
+                error[link.rank].add_((mean - codec.decode(messages))[0], alpha=shares)
             del mean
         if feedback and error is not None:
             parcel.scatter(error.div_(scale), feedback[1])
         del error
         yield
-        unpack = wire.decode if shares > 1 else wire.mean
-        parcel.scatter(unpack(link.receive(swaps.pop()), dtype), gradients)
+        unpack = codec.decode if shares > 1 else codec.mean
+        parcel.scatter(unpack(link.receive(swaps.pop())), gradients)
 
 
 def _started(journey: Journey) -> Journey:

@@ -41,15 +41,14 @@ class Link:
         self._count_stalls()
         return self._seconds
 
-    def expect(self, length: int, device: torch.device) -> Swap:
-        """Makes ready for a message of `length` bytes from each rank.
+    def expect(self, received: Tensor) -> Swap:
+        """Makes ready for a message from each rank, into its row of `received`.
 
         Gloo sends once the receiver has said that it is ready, and that word queues behind the
         receiver's own data. In its all-to-all, two ranks therefore end up taking turns on a link
         that could carry both. So on the CPU every receive is posted before any send.
         """
-        received = torch.empty((self.size, length), dtype=torch.uint8, device=device)
-        if device.type not in _POINT_TO_POINT:
+        if received.device.type not in _POINT_TO_POINT:
             return Swap(received, None, [])
         self._tag = _FIRST_TAG + (self._tag + 1) % _FIRST_TAG
         works = [self._group.recv([received[peer]], peer, self._tag) for peer in self._peers]

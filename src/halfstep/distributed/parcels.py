@@ -34,9 +34,9 @@ class Parcel:
     def within(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         return [tensors[p.tensor].narrow(0, p.start, p.length) for p in self.pieces]
 
-    def gathered(self, tensors: Sequence[Tensor]) -> Tensor:
-        """Its pieces of the flat tensors, as one FP32 vector with zeros in the gaps."""
-        values = tensors[0].new_zeros(self.blocks * BLOCK, dtype=torch.float32)
+    def gather(self, tensors: Sequence[Tensor], values: Tensor) -> Tensor:
+        """Fills `values` with its pieces of the flat tensors, and the gaps with zeros."""
+        values.zero_()
         torch._foreach_copy_(self._places(values), self.within(tensors))
         return values
 

@@ -9,52 +9,67 @@ FP32's range, and goes as it is.
 import torch
 from torch import Tensor
 
+from halfstep.distributed.buffers import Buffers
+
 BLOCK = 128
 FORMATS = {"fp16": torch.float16, "bf16": torch.bfloat16}
 
 _TOP = 14
 _BIAS, _MANTISSA = 127, 23
 _ALIGNMENT = 16
+_VALUES, _PASSING = range(2)
+"""The slots of scratch memory."""
 
 
-def length_of(blocks: int, dtype: torch.dtype) -> int:
-    """The bytes of a message."""
-    exponents = -(-blocks // _ALIGNMENT) * _ALIGNMENT if dtype == torch.float16 else 0
-    return 2 * BLOCK * blocks + exponents
+class Codec:
+    """The FP32 that it returns is scratch memory, to be used at once."""
 
+    def __init__(self, dtype: torch.dtype) -> None:
+        self.buffers = Buffers()
+        self._dtype = dtype
 
-def encode(blocks: Tensor, dtype: torch.dtype) -> Tensor:
-    """FP32 (messages, blocks, BLOCK) as uint8 (messages, bytes). What is not finite stays so."""
-    messages, count, _ = blocks.shape
-    packed = blocks.new_empty((messages, length_of(count, dtype)), dtype=torch.uint8)
-    values, exponents = _parts(packed, dtype)
-    if exponents is None:
-        values.copy_(blocks)
+    def blank(self, blocks: int, device: torch.device) -> Tensor:
+        """Room for values that are to be encoded. Only `mean` and `blank` overwrite it."""
+        return self.buffers.scratch(_VALUES, (blocks * BLOCK,), device)
+
+    def room(self, messages: int, blocks: int, device: torch.device) -> Tensor:
+        exponents = -(-blocks // _ALIGNMENT) * _ALIGNMENT if self._dtype == torch.float16 else 0
+        return self.buffers.messages(messages, 2 * BLOCK * blocks + exponents, device)
+
+    def encode(self, blocks: Tensor) -> Tensor:
+        """(messages, blocks, BLOCK) as uint8 (messages, bytes). What is not finite stays so."""
+        messages, count, _ = blocks.shape
+        packed = self.room(messages, count, blocks.device)
+        values, exponents = _parts(packed, self._dtype)
+        if exponents is None:
+            values.copy_(blocks)
+            return packed
+        scratch = torch.abs(blocks, out=self.buffers.scratch(_PASSING, blocks.shape, blocks.device))
+        # Without their sign, floats sort as their bits do, and integers are quicker to compare.
+        largest = scratch.view(torch.int32).amax(2, keepdim=True)
+        exponent = ((largest >> _MANTISSA) - _TOP).clamp_(min=1)
+        values.copy_(torch.mul(blocks, _power(2 * _BIAS - exponent), out=scratch))
+        packed[:, 2 * BLOCK * count :] = 0
+        exponents.copy_(exponent)
         return packed
-    scratch = blocks.abs()
-    # Without their sign, floats sort as their bits do, and integers are quicker to compare.
-    largest = scratch.view(torch.int32).amax(2, keepdim=True)
-    exponent = ((largest >> _MANTISSA) - _TOP).clamp_(min=1)
-    values.copy_(torch.mul(blocks, _power(2 * _BIAS - exponent), out=scratch))
-    packed[:, 2 * BLOCK * count :] = 0
-    exponents.copy_(exponent)
-    return packed
 
+    def decode(self, packed: Tensor) -> Tensor:
+        return self._widened(packed, _PASSING, 1.0)
 
-def decode(packed: Tensor, dtype: torch.dtype, factor: float = 1.0) -> Tensor:
-    """The blocks in FP32, times `factor`."""
-    values, exponents = _parts(packed, dtype)
-    if exponents is None:
-        return values.float() if factor == 1 else values.float().mul_(factor)
-    return values.float().mul_(_power(exponents.int()) * factor)
+    def mean(self, packed: Tensor) -> Tensor:
+        """Of the messages, in FP32 and in their order. Dividing first cannot overflow."""
+        first, *others = packed.split(1)
+        total = self._widened(first, _VALUES, 1 / len(packed))
+        for message in others:
+            total += self._widened(message, _PASSING, 1 / len(packed))
+        return total
 
-
-def mean(packed: Tensor, dtype: torch.dtype) -> Tensor:
-    """Of the messages, in FP32 and in their order. Dividing first cannot overflow."""
-    total = decode(packed[:1], dtype, 1 / len(packed))
-    for message in packed[1:].split(1):
-        total += decode(message, dtype, 1 / len(packed))
-    return total
+    def _widened(self, packed: Tensor, slot: int, factor: float) -> Tensor:
+        values, exponents = _parts(packed, self._dtype)
+        wide = self.buffers.scratch(slot, values.shape, values.device).copy_(values)
+        if exponents is None:
+            return wide if factor == 1 else wide.mul_(factor)
+        return wide.mul_(_power(exponents.int()) * factor)
 
 
 def _parts(packed: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor | None]:

@@ -5,6 +5,7 @@ Finding these is slow, so it is done in the first step and in replays.
 """
 
 import threading
+import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -93,7 +94,8 @@ class Company:
                 self._admit(each)
                 pending += each.children()
 
-        with register_module_forward_pre_hook(notice):
+        with register_module_forward_pre_hook(notice), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", r"Using `torch.compile\(module\)` when there are")
             yield
 
     def follow(self, loss: Tensor) -> None:
