@@ -22,6 +22,7 @@ from halfstep.network.to_onnx import calibration_of, export_of
 from halfstep.policy import PRESETS, Policy
 from halfstep.precision.layers import find_layers
 from halfstep.precision.plan import asked_settings
+from halfstep.precision.tf32 import agreeing_with_older_flag
 from halfstep.quantize.calibrate import Method, Progress, calibrate
 
 if TYPE_CHECKING:
@@ -98,7 +99,8 @@ class Exporter:
             model = copy.deepcopy(model).cpu()
         settings = asked_settings(find_layers(model), policy)
         try:
-            reading = read(model, torch.empty(shape), list(settings))
+            with agreeing_with_older_flag():
+                reading = read(model, torch.empty(shape), list(settings))
         except ExportError as error:
             raise HalfstepError(
                 f"{type(model).__name__} cannot be exported for inputs of {describe(shape[1:])} "

@@ -38,6 +38,8 @@ def calibrate(
     graph = folded.graph
     if len(graph.inputs) > 1:
         raise HalfstepError("the model has several inputs, and INT8 takes one. Use fp16.")
+    if not any(is_product(node.op) for node in graph.needed_for(graph.outputs)):
+        raise HalfstepError("the model has no convolution or linear layer for INT8. Use fp16.")
 
     again = {"least-error": inputs[:_JUDGED], "percentile": inputs, "min-max": []}[method]
 

@@ -17,6 +17,7 @@ from halfstep.formats.onnx.integers import Grid, integer_product
 from halfstep.formats.onnx.layer_types import PASSING, LayerType, activation_of, only_picks
 from halfstep.formats.onnx.maps import Call, blur, map_form
 from halfstep.graph import arrays, maps, ops
+from halfstep.graph.fold_batchnorm import folded_product
 from halfstep.graph.graph import Graph, Node
 from halfstep.graph.opaque import Opaque
 from halfstep.graph.ssd import PriorBox
@@ -113,6 +114,10 @@ class Body:
     def _weights(self, node: Node, grids: list[Grid]) -> dict[str, Operand]:
         b, shapes = self._b, [self._shapes[name] for name in node.inputs]
         own = {key: self._tensors[f"{node.name}.{key}"] for key in node.op.tensors(shapes)}
+        if isinstance(op := node.op, maps.Antialiased) and (norm := getattr(op.op, "norm", None)):
+            statistics = [x for key, x in own.items() if key.startswith("norm.")]
+            folded = folded_product(own["conv.weight"], own.get("conv.bias"), statistics, norm.eps)
+            own = dict(zip(("weight", "bias"), folded, strict=True))
         multiplies = node.op.products(shapes) and not isinstance(node.op, maps.Local)
         if multiplies and self._types[node.name].name == "bf16":
             return {key: b.cast(b.stored(x.bfloat16()), torch.float32) for key, x in own.items()}
