@@ -95,19 +95,3 @@ def step_of(contender: str, job: Task) -> Callable[[], float]:
         return loss.item()
 
     return step
-
-
-def saved_bytes(step: Callable[[], float], model: nn.Module) -> int:
-    """What one step keeps for its backward pass beside the weights, each block counted once."""
-    weights = {parameter.untyped_storage().data_ptr() for parameter in model.parameters()}
-    used: dict[int, int] = {}
-
-    def unpack(tensor: Tensor) -> Tensor:
-        storage = tensor.untyped_storage()
-        if storage.data_ptr() not in weights:
-            used[storage.data_ptr()] = storage.nbytes()
-        return tensor
-
-    with torch.autograd.graph.saved_tensors_hooks(Tensor.detach, unpack):
-        step()
-    return sum(used.values())

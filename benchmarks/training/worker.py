@@ -4,7 +4,8 @@ import time
 from pathlib import Path
 
 from benchmarks.processes import memory, serve
-from benchmarks.training.contenders import saved_bytes, step_of, task
+from benchmarks.training.contenders import step_of, task
+from halfstep.measure.memory import saved_bytes
 from halfstep.measure.timing import time_once
 
 

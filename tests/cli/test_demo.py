@@ -13,6 +13,7 @@ def test_a_short_demo_measures_both_precisions(cli, tmp_path, monkeypatch):
     runs = finished.json["runs"]
     assert [(run["precision"], run["iterations"]) for run in runs] == [("fp32", 2), ("auto", 2)]
     assert all(run["seconds"] > 0 and run["memory"] > 0 for run in runs)
+    assert 0 < runs[1]["saved"] <= runs[0]["saved"]
     assert read_image(finished.json["picture"]).std() > 0
     assert "Too short to time" in Path(finished.json["report"]).read_text()
     assert "synthetic" in finished.err

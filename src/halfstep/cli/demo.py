@@ -97,12 +97,13 @@ def command(
 
 
 def _compare(outcomes: list["Outcome"], comparison: "Comparison") -> None:
-    rows = table("precision", "training time", "images/s", "training memory", "mAP@0.5")
+    rows = table("precision", "training time", "images/s", "kept memory", "peak rise", "mAP@0.5")
     for outcome in outcomes:
         rows.add_row(
             outcome.precision,
             f"{outcome.seconds:.1f} s",
             f"{outcome.images_per_second:.0f}",
+            f"{outcome.saved / 1e6:.0f} MB",
             "unknown" if outcome.memory is None else f"{outcome.memory / 1e6:.0f} MB",
             f"{outcome.map50:.3f}",
         )
@@ -111,7 +112,8 @@ def _compare(outcomes: list["Outcome"], comparison: "Comparison") -> None:
     show()
     show_comparison(comparison)
     show()
-    show("Memory is the rise of the peak, in a fresh process each.")
+    show("Kept memory is what a step keeps for its backward pass. The peak's rise, in a fresh")
+    show("process each, includes the image cache and any repair.")
 
 
 def _draw(path: Path, outcomes: list["Outcome"], data: Path, device: "torch.device") -> None:

@@ -15,6 +15,9 @@ from typing import Any
 import torch
 
 from halfstep.errors import HalfstepError, warn
+from halfstep.measure.memory import peak_bytes, saved_bytes
+from halfstep.measure.workloads import random_batch
+from halfstep.training.learner import Learner
 from halfstep.training.loop import Step
 from halfstep.training.run import open_run
 from halfstep.training.run_folder import RunFolder
@@ -35,6 +38,8 @@ class Outcome:
     images_per_second: float
     memory: int | None
     """The bytes by which training raised the peak: of the GPU's tensors, or of the process."""
+    saved: int
+    """The bytes that a step keeps for its backward pass."""
     map50: float
 
 
@@ -72,10 +77,10 @@ def contest(
 def _train(folder: str, settings: dict[str, Any], device: torch.device) -> Outcome:
     settings = {"model": str(MODEL), "evaluate_every": _SCORE_EVERY, **settings}
     with open_run(RunFolder(Path(folder)), settings, device) as run:
-        before = after = _peak_memory(device)
+        before = after = peak_bytes(device)
         for event in run.train():
             if isinstance(event, Step) and event.iteration <= _SCORE_EVERY:
-                after = _peak_memory(device)
+                after = peak_bytes(device)
             _tell(done=event.iteration, total=run.start.last)
         _, score = run.finish().scores.headline
     return Outcome(
@@ -87,21 +92,15 @@ def _train(folder: str, settings: dict[str, Any], device: torch.device) -> Outco
         images_per_second=run.whole.images_per_second,
         memory=None if after is None or before is None else after - before,
         map50=score,
+        saved=_saved_by(run.learner),
     )
 
 
-def _peak_memory(device: torch.device) -> int | None:
-    if device.type == "cuda":
-        return torch.cuda.max_memory_allocated(device)
-    if sys.platform == "linux":
-        # Not `getrusage`, whose peak starts at that of the parent process.
-        status = Path("/proc/self/status").read_text()
-        return 1024 * int(status.partition("VmHWM:")[2].split()[0]) if "VmHWM:" in status else None
-    if sys.platform == "darwin":
-        import resource
-
-        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    return None
+def _saved_by(learner: Learner) -> int:
+    network = learner.network.train()
+    (shape,) = network.graph.inputs.values()
+    images = random_batch(network.graph, shape, learner.recipe.batch, learner.device).images
+    return saved_bytes(lambda: sum(head.mean() for head in network(images)).backward(), network)
 
 
 def _tell(**message: object) -> None:
