@@ -1,4 +1,4 @@
-"""Gradient exchange between network namespaces: its error, its bytes and its time. Needs root.
+"""Gradient exchange between network namespaces: its bytes and its time. Needs root.
 
     python -m benchmarks.distributed.link
 
@@ -22,11 +22,11 @@ from benchmarks.processes import ROOT
 from benchmarks.records import RESULTS, table, write_record
 
 CASES = (
-    ("cnn", 2, 100, 41),
-    ("mlp", 2, 250, 5),
-    ("mlp", 2, 1000, 11),
-    ("mlp", 2, None, 11),
-    ("cnn", 4, 100, 11),
+    ("cnn", 2, 50, 15),
+    ("cnn", 2, 100, 25),
+    ("mlp", 2, 1000, 7),
+    ("mlp", 2, None, 7),
+    ("cnn", 4, 100, 7),
 )
 """The model, the ranks, the link's Mbit/s, and the steps that are timed."""
 
@@ -44,11 +44,7 @@ def on_machines(ranks: int, megabits: int | None, *task: object) -> Any:
                     process.kill()
 
 
-def report(errors: list[dict], steps: list[dict], model: list[dict]) -> str:
-    def error(row: dict) -> list[str]:
-        found = "not finite" if row["error"] is None else f"{row['error']:.3%}"
-        return [str(row["ranks"]), f"{row['magnitude']:g}", row["contender"], found]
-
+def report(steps: list[dict], model: list[dict]) -> str:
     def step(case: dict) -> list[str]:
         rows = case["contenders"]
         ratio = rows["halfstep-fp16"]["bytes_counted"] / rows["fp32"]["bytes_counted"]
@@ -63,7 +59,6 @@ def report(errors: list[dict], steps: list[dict], model: list[dict]) -> str:
     header = ["model", "ranks", "Mbit/s", "no transfer", *CONTENDERS, "bytes, of FP32's"]
     return "\n\n".join(
         [
-            table("Error by norm", ["ranks", "gradients", "hook", "error"], map(error, errors)),
             table("Milliseconds a step", header, map(step, steps)),
             table(
                 "Modelled ms, FP32 / FP16", ["ranks", *rates, "pays below"], map(forecast, model)
@@ -88,9 +83,8 @@ def main() -> None:
     ratio = rows["halfstep-fp16"]["bytes_counted"] / rows["fp32"]["bytes_counted"]
     message = steps[0]["message_seconds"]
     model = [scaling.modelled(n, scaling.packing_seconds(n), message, ratio) for n in (8, 64)]
-    errors = [row for ranks in (2, 3, 4) for row in on_machines(ranks, None, "extremes")]
-    write_record(options.out, errors=errors, steps=steps, model=model)
-    print(report(errors, steps, model))
+    write_record(options.out, steps=steps, model=model)
+    print(report(steps, model))
 
 
 if __name__ == "__main__":

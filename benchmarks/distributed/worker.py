@@ -1,4 +1,4 @@
-"""One rank of `link`. Rank 0 prints the result as JSON."""
+"""One rank of `link` and `extremes`. Rank 0 prints the result as JSON."""
 
 import json
 import os
