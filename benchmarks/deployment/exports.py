@@ -28,11 +28,10 @@ def _row(name: str, data: Path, path: Path) -> dict[str, Any]:
     x = torch.cat(calibration_inputs(data / "datasets/coco/val2017", net.definition)[:8])
     full, half = (written(each, "decoded") for each in ("fp32", "fp16"))
     pairs = zip(Session(written("fp32", "raw"))(x), net(x), strict=True)
+    errors = differences(net, full, dict.fromkeys(net.graph.inputs, x))
     row = {
         "largest_raw_difference": max(float((a - b).abs().max()) for a, b in pairs),
-        "relative_difference": max(
-            differences(net, full, dict.fromkeys(net.graph.inputs, x)).values()
-        ),
+        "relative_difference": max(errors.values()),
         "fp32_bytes": len(full),
         "fp16_share": len(half) / len(full),
     }

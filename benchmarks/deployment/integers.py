@@ -97,8 +97,6 @@ def _nncf(net: Network, inputs: list[Tensor], scratch: Path) -> Run:
 
 _QUANTISERS = {
     "halfstep": partial(_ours, "least-error"),
-    "halfstep percentile": partial(_ours, "percentile"),
-    "halfstep min-max": partial(_ours, "min-max"),
     "onnxruntime": _onnxruntime,
     "onnxruntime per channel": partial(_onnxruntime, tuned=True),
     "onnxruntime per channel, 7 bits": partial(_onnxruntime, tuned=True, reduce_range=True),

@@ -11,7 +11,8 @@ import torch
 
 from benchmarks.deployment.models import COCO, MODELS
 from halfstep.engine.snapshot import snapshot
-from halfstep.graph.ops import LINEAR, Conv
+from halfstep.graph.graph import Node
+from halfstep.graph.ops import LINEAR, Add, Conv, Dropout
 from halfstep.network.network import Network
 
 _OFFSET = 1000.0
@@ -30,7 +31,7 @@ def measure(data: Path, scratch: Path) -> dict[str, Any]:
         start = time.perf_counter()
         report = json.loads(subprocess.check_output([sys.executable, "-m", "halfstep", *words]))
         layers, _ = report.pop("layers"), report.pop("policy")
-        worst = {layer["name"]: layer["error"]["int8"] for layer in layers[:4]}
+        worst = {layer["name"]: layer["error"] for layer in layers[:4]}
         plans = [plan | {"widened": len(plan["widened"])} for plan in report["plans"]]
         found[name] = report | {"plans": plans, "most_sensitive": worst}
         found[name]["seconds"] = time.perf_counter() - start
@@ -38,13 +39,18 @@ def measure(data: Path, scratch: Path) -> dict[str, Any]:
 
 
 def plant(folded: Network) -> tuple[str, str]:
-    """One layer adds a constant and the next takes it away. Only rounding can tell."""
+    """One layer adds a constant and a later one takes it away. Only rounding can tell."""
     nodes, tensors = folded.graph.nodes, folded.state_dict()
+
+    def only_reader(node: Node) -> Node | None:
+        first, *others = (each for each in nodes if node.name in each.inputs)
+        passes = isinstance(first.op, Dropout | Add)
+        return None if others else only_reader(first) if passes else first
+
     for node in nodes:
-        readers = [each for each in nodes if node.name in each.inputs]
-        if isinstance(node.op, Conv) and node.op.activation == LINEAR and len(readers) == 1:
-            (reader,) = readers
-            if isinstance(reader.op, Conv) and reader.op.kernel == (1, 1):
+        if isinstance(node.op, Conv) and node.op.activation == LINEAR:
+            reader = only_reader(node)
+            if reader and isinstance(reader.op, Conv) and reader.op.kernel == (1, 1):
                 sums = tensors[f"{reader.name}.conv.weight"].flatten(1).sum(1)
                 tensors[f"{node.name}.conv.bias"].add_(_OFFSET)
                 tensors[f"{reader.name}.conv.bias"].sub_(_OFFSET * sums)

@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 
+import halfstep
 from halfstep import HalfstepWarning, Policy
 from halfstep.data.synthetic import NAMES, draw_dataset
 from halfstep.detection.decode import Detections
@@ -41,6 +42,17 @@ def test_a_budget_that_cannot_be_met_fails_clearly(cli, planted, data, tmp_path)
     assert (finished.code, finished.out) == (2, "")
     assert "the budget cannot be met: with int8, the best plan loses" in finished.err
     assert not list(tmp_path.iterdir())
+
+
+def test_a_layer_that_overflows_fp16_is_widened_in_the_policy_itself(cli, model, data):
+    net = halfstep.load(model)
+    for key, factor in {"0.conv.weight": 1e5, "0.conv.bias": 1e5, "1.conv.weight": 1e-5}.items():
+        net.state_dict()[key].mul_(factor)
+    net.save("big.safetensors")
+    words = ("tune", "big.safetensors", data, "--max-drop", 1, "--for", "size", "--images", 12)
+    found = cli(*words, "--allow", "fp16,fp32", "--json").json
+    assert (found["precision"], found["widened"]) == ("fp16", {"0": "fp32", "1": "fp32"})
+    assert "the best plan overflows" in cli(*words, "--allow", "fp16").err
 
 
 def test_allow_limits_the_plan_and_it_may_stay_in_16_bits(cli, model, data):

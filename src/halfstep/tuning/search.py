@@ -1,6 +1,8 @@
 """The cheapest plan that keeps within an accuracy budget, on two separate sets of images."""
 
 import heapq
+import math
+import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import count
@@ -13,7 +15,7 @@ from halfstep.engine.engine import Engine
 from halfstep.engine.evaluate import Scores, evaluate
 from halfstep.engine.exporter import Exporter
 from halfstep.engine.snapshot import snapshot
-from halfstep.errors import HalfstepError
+from halfstep.errors import HalfstepError, HalfstepWarning
 from halfstep.formats.onnx.writer import Options, serialized
 from halfstep.measure.timing import interleave
 from halfstep.network.network import Network
@@ -101,10 +103,14 @@ def tune(
 
     def offer(precision: str, policies: Iterator[Policy]) -> None:
         if (policy := next(policies, None)) is None:
-            return
+            return None
         status(f"timing {policy}")
         trial = Trial(precision, policy, speedup=1.0)
-        engine = reference if precision == "fp32" else build_engine(net, policy, device)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".*runs? in FP32", HalfstepWarning)
+            engine = reference if precision == "fp32" else build_engine(net, policy, device)
+        if not _runs_as_asked(engine, policy):
+            return offer(precision, policies)
         if any(layer.emulated for layer in engine.plan.layers) and precision != "int8":
             trial.speedup = None
         elif engine is not reference and not is_emulated(precision, device):
@@ -115,6 +121,7 @@ def tune(
             trial.size = len(serialized(exporter(policy, None).export, Options()))
         trials.append(trial)
         heapq.heappush(queue, _Waiting(trial.cost, next(numbers), trial, engine, policies))
+        return None
 
     for precision, ladder in found.ladders:
         offer(precision, iter(ladder))
@@ -127,14 +134,26 @@ def tune(
         if trial.search_drop <= budget:
             scores = exact if engine is reference else evaluate(engine, held_out)
             trial.drop = drop_of(exact, scores)
+            if not _runs_as_asked(engine, trial.policy):
+                trial.drop = math.inf
             if trial.drop <= budget:
                 interval = interval_of(exact, scores, len(held_out))
                 return Outcome(trial, trials, found, exact, scores, interval)
         offer(trial.precision, cheapest.rest)
 
-    least = min(max(each.search_drop or 0.0, each.drop or 0.0) for each in trials)
+    least = min((max(x.search_drop or 0.0, x.drop or 0.0) for x in trials), default=math.inf)
+    loss = f"loses {least:.2f} points of {exact.headline[0]}" if least < math.inf else "overflows"
     raise HalfstepError(
-        f"the budget cannot be met: with {', '.join(request.allowed)}, the best plan loses "
-        f"{least:.2f} points of {exact.headline[0]}, and --max-drop is {request.max_drop:g}. "
-        "Raise it, or add fp32 to --allow."
+        f"the budget cannot be met: with {', '.join(request.allowed)}, the best plan {loss}, and "
+        f"--max-drop is {request.max_drop:g}. Raise it, or add fp32 to --allow."
+    )
+
+
+def _runs_as_asked(engine: Engine, policy: Policy) -> bool:
+    """An engine widens a layer that overflows. The file made from the policy would not."""
+    if policy.uses_int8:
+        return engine.plan.policy.uses_int8
+    return not any(
+        layer.kernel == "fp32" and layer.asked.forward_math in ("fp16", "bf16")
+        for layer in engine.plan.layers
     )
