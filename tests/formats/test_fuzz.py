@@ -20,3 +20,19 @@ def test_a_seed_is_read_and_its_first_changes_are_read_or_refused(project, name)
 def test_a_crash_is_noticed(project, monkeypatch):
     monkeypatch.setitem(TARGETS, "obj.names", lambda path: path.read_text("ascii"))
     assert any(trial.failed for trial in islice(trials(project, "obj.names", seed=0), 12))
+
+
+FOUND = [
+    ("detector.cfg", "blur=0", "blur=" + "9" * 400),
+    ("detector.cfg", "hue=.1", "hue=1e29"),
+    ("classifier.cfg", "stride=2\nantialiasing", "stride=" + "9" * 400 + "\nantialiasing"),
+    ("classifier.cfg", "gaussian_noise=3", "gaussian_noise=-0.5"),
+]
+
+
+@pytest.mark.parametrize(("name", "old", "new"), FOUND, ids=lambda text: text[:20])
+def test_what_once_crashed_is_read_or_refused(project, name, old, new):
+    text = (project / name).read_text("utf-8")
+    assert old in text
+    trial = attempt(project, name, text.replace(old, new).encode())
+    assert not trial.failed, trial.outcome

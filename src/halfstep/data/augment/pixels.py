@@ -41,7 +41,7 @@ def recolour_bytes(image: Image, hue: float, saturation: float, exposure: float)
     # Planes take half the time of a three-channel table, which OpenCV does not vectorise.
     hsv = cv2.cvtColor(image, cv2.COLOR_RGB2HSV)
     h, s, v = cv2.split(hsv)
-    cv2.LUT(h, _turned_hues(round(179 * hue)), dst=h)
+    cv2.LUT(h, _turned_hues(round(179 * min(max(hue, -2), 2))), dst=h)
     cv2.convertScaleAbs(s, dst=s, alpha=saturation)
     cv2.convertScaleAbs(v, dst=v, alpha=exposure)
     cv2.cvtColor(cv2.merge((h, s, v), dst=hsv), cv2.COLOR_HSV2RGB, dst=image)
@@ -84,6 +84,7 @@ def _blur(image: Image, corners: NDArray[np.float64], strength: int) -> None:
     """Strength 1 blurs only the background. More is capped to leave the smallest object legible."""
     if strength > 1 and len(corners):
         strength = min(strength, int((corners[:, 2:] - corners[:, :2]).min()) // 8)
+    strength = min(strength, max(image.shape))
     if strength < 1:
         return
     kernel = _BACKGROUND_KERNEL if strength == 1 else strength // 2 * 2 + 1
@@ -97,5 +98,5 @@ def _blur(image: Image, corners: NDArray[np.float64], strength: int) -> None:
 @cache
 def _noise_levels(deviation: float) -> NDArray[np.uint8]:
     """Turns uniform bytes into Gaussian noise. Darknet's is unsigned, so it only brightens."""
-    quantiles = [NormalDist(0, deviation).inv_cdf((level + 0.5) / 256) for level in range(256)]
+    quantiles = [NormalDist(0, abs(deviation)).inv_cdf((level + 0.5) / 256) for level in range(256)]
     return np.clip(np.round(quantiles), 0, 255).astype(np.uint8)

@@ -1,7 +1,6 @@
 """The text of a `.cfg`: sections whose values are read by type and remember being read."""
 
 import difflib
-import math
 import re
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
@@ -14,6 +13,7 @@ Word = TypeVar("Word", bound=str)
 
 _WHOLE = re.compile(r"[-+]?[0-9]{1,18}")
 _REAL = re.compile(r"[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?")
+_LARGEST_FLOAT = 3.4e38
 _TRUTH_WORDS = {"true", "false", "yes", "no", "on", "off"}
 _COMMENT = re.compile(r"#|;(?![-+]?\.?[0-9])")
 """A semicolon between numbers is a mistaken list separator, which must not hide the rest."""
@@ -143,6 +143,8 @@ class Section:
 
     def _whole(self, key: str, text: str) -> int:
         start = _WHOLE.match(text)
+        if start and abs(int(start[0])) >= 1 << 31:
+            raise self.error(f"{key}={text:.30} is too large for Darknet's int. Lower it.", key)
         if start and re.fullmatch(r"(\.0*)?", text[start.end() :]):
             return int(start[0])
         if not (start or _REAL.match(text) or text.lower() in _TRUTH_WORDS):
@@ -153,7 +155,7 @@ class Section:
 
     def _real(self, key: str, text: str) -> float:
         start = _REAL.match(text)
-        if not start or not math.isfinite(value := float(start[0])):
+        if not start or abs(value := float(start[0])) > _LARGEST_FLOAT:
             raise self.error(f"{key} needs a number, found {text!r}. Correct it.", key)
         if text[start.end() :] not in ("", "f"):
             self._garbled(key, text, value)
