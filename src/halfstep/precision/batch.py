@@ -4,30 +4,21 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
-from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from halfstep.errors import HalfstepError
 from halfstep.precision.company import Company
+from halfstep.precision.judge import Judge, Outcome
 from halfstep.precision.outsiders import Outsiders
 from halfstep.precision.probe import Origin, Probe
 from halfstep.precision.ranks import Ranks
-from halfstep.precision.storage import HALVES, WIDE
+from halfstep.precision.storage import WIDE
 from halfstep.precision.tf32 import tf32
 
 Closure = Callable[[], Tensor]
-
-
-class Outcome(NamedTuple):
-    loss: float
-    scale: float
-    forward_finite: bool
-    """The loss and the running statistics, on every rank."""
-    finite: bool
-    """The gradients too."""
 
 
 @dataclass(frozen=True)
@@ -48,10 +39,11 @@ class Batch:
         parameters: list[Tensor],
         company: Company,
         ranks: Ranks,
+        judge: Judge,
         unscales: bool,
     ) -> None:
         self.closures, self.parameters = closures, parameters
-        self.company, self.ranks = company, ranks
+        self.company, self.ranks, self.judge = company, ranks, judge
         self.unscales = unscales
         """False where gradients are in 16 bits, and must stay scaled until they are widened."""
         self.outsiders = Outsiders(parameters)
@@ -119,15 +111,9 @@ class Batch:
         return losses[0] if count == 1 else torch.stack(losses).mean()
 
     def _judge(self, loss: Tensor, scale: float) -> Outcome:
-        flags = torch.zeros(3, dtype=torch.float32, device=self._runtime.device)
-        forward, backward, value = flags.unbind()
-        value.copy_(loss)
-        _check_and_multiply([value, *self._rollback.statistics()], forward, 1.0)
-        _check_and_multiply(self.gradients(), backward, 1 / scale if self.unscales else 1.0)
-        _check_and_multiply(_gradients_of(self.outsiders.parameters), backward, 1.0)
-        self.ranks.mean_(flags)
-        bad_forward, bad_backward, number = flags.tolist()  # The step's one wait for the device.
-        return Outcome(number, scale, not bad_forward, not (bad_forward or bad_backward))
+        own, others = self.gradients(), _gradients_of(self.outsiders.parameters)
+        gradients = (own, others) if self.unscales else ([], own + others)
+        return self.judge.outcome(loss, scale, self._rollback.statistics(), *gradients)
 
 
 def _blame(found: tuple[Origin, int]) -> tuple[Any, ...]:
@@ -143,26 +129,6 @@ def _gradients_of(parameters: Iterable[Tensor]) -> list[Tensor]:
 
 def _dense(gradient: Tensor) -> Tensor:
     return gradient._values() if gradient.is_sparse else torch.view_as_real(gradient)
-
-
-def _check_and_multiply(tensors: list[Tensor], flag: Tensor, factor: float) -> None:
-    """Sets the flag if any element is not finite, in the same pass over memory."""
-    groups = defaultdict(list)
-    for tensor in tensors:
-        groups[tensor.device, tensor.dtype].append(tensor)
-    for (device, dtype), group in groups.items():
-        if dtype in HALVES:
-            # The fused operation lacks BF16 on CUDA, and these are never unscaled in place.
-            group = [torch.stack(torch._foreach_norm(group, torch.inf)).float()]
-        found = flag if device == flag.device else flag.to(device)
-        torch._amp_foreach_non_finite_check_and_unscale_(group, found, _constant(factor, device))
-        if found is not flag:
-            flag.copy_(found)
-
-
-@lru_cache(maxsize=16)
-def _constant(value: float, device: torch.device) -> Tensor:
-    return torch.full((), value, dtype=torch.float32, device=device)
 
 
 def _checked(loss: object) -> Tensor:

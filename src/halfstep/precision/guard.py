@@ -5,8 +5,9 @@ from dataclasses import dataclass
 
 from halfstep.errors import HalfstepError, HalfstepWarning
 from halfstep.precision import fusion
-from halfstep.precision.batch import Batch, Outcome
+from halfstep.precision.batch import Batch
 from halfstep.precision.company import Company
+from halfstep.precision.judge import Outcome
 from halfstep.precision.loss_scale import LossScale
 from halfstep.precision.probe import eagerly
 from halfstep.precision.ranks import Ranks

@@ -10,8 +10,9 @@ from torch import nn
 
 from halfstep.errors import HalfstepError, warn
 from halfstep.policy import FP32
-from halfstep.precision.batch import Batch, Findings, Outcome
+from halfstep.precision.batch import Batch, Findings
 from halfstep.precision.company import Company
+from halfstep.precision.judge import Outcome
 from halfstep.precision.loss_scale import FLOOR
 from halfstep.precision.plan import LayerPlan
 from halfstep.precision.probe import Origin

@@ -91,7 +91,7 @@ class Rollback:
 
     def _numpy_state(self) -> Any:
         """Asking NumPy takes longer than the rest of a mark, so it is asked only after a draw."""
-        generator = np.random.get_bit_generator()
+        generator = np.random.get_bit_generator()  # type: ignore[attr-defined]
         if type(generator) is not np.random.MT19937:
             return np.random.get_state(legacy=False)
         memory = ctypes.string_at(generator.ctypes.state_address, _TWISTER_BYTES)

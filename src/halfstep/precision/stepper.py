@@ -20,6 +20,7 @@ from halfstep.optim.state import decode, encode, load_optimizer
 from halfstep.precision.batch import Batch, Closure
 from halfstep.precision.company import Company
 from halfstep.precision.guard import Guard, StepResult
+from halfstep.precision.judge import Judge
 from halfstep.precision.loss_scale import LossScale
 from halfstep.precision.plan import Plan
 from halfstep.precision.ranks import Ranks
@@ -46,6 +47,7 @@ class Stepper:
         self._clip_norm, self._scheduler = clip_norm, scheduler
         self._company = Company(runtime)
         self._guard = Guard(self._company, ranks, torch.initial_seed() % 2**31)
+        self._judge = Judge(runtime.device, ranks)
         self._reevaluates = needs_closure(optimizer)
 
     @property
@@ -80,7 +82,9 @@ class Stepper:
                 "loss, as in step(lambda: criterion(model(x), y)), or a list of them."
             )
         masters = self.plan.policy.weight_type == "fp32"
-        batch = Batch(closures, self._parameters(), self._company, self._ranks, masters)
+        batch = Batch(
+            closures, self._parameters(), self._company, self._ranks, self._judge, masters
+        )
         if self._reevaluates:
             return self._step_with_search(batch)
         result = self._guard.evaluate(batch)

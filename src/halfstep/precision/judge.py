@@ -1,0 +1,72 @@
+"""Whether a pass was finite on every rank, for one wait for the device."""
+
+import math
+from collections import defaultdict
+from functools import lru_cache
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from halfstep.precision.ranks import Ranks
+from halfstep.precision.storage import HALVES
+
+
+class Outcome(NamedTuple):
+    loss: float
+    scale: float
+    forward_finite: bool
+    """The loss and the running statistics, on every rank."""
+    finite: bool
+    """The gradients too."""
+
+
+class Judge:
+    """Keeps its flags between steps, since small operations are what a healthy step pays for."""
+
+    def __init__(self, device: torch.device, ranks: Ranks) -> None:
+        self._ranks, self._raised = ranks, False
+        self._flags = torch.zeros(3, dtype=torch.float32, device=device)
+        self._forward, self._backward, self._loss = self._flags.unbind()
+
+    def outcome(
+        self,
+        loss: Tensor,
+        scale: float,
+        statistics: list[Tensor],
+        to_unscale: list[Tensor],
+        to_keep: list[Tensor],
+    ) -> Outcome:
+        """The last two are gradients."""
+        if self._raised:
+            self._flags.zero_()
+        self._raised = True
+        self._loss.copy_(loss)
+        _check_and_multiply(statistics, self._forward, 1.0)
+        _check_and_multiply(to_unscale, self._backward, 1 / scale)
+        _check_and_multiply(to_keep, self._backward, 1.0)
+        self._ranks.mean_(self._flags)
+        bad_forward, bad_backward, number = self._flags.tolist()
+        self._raised = bool(bad_forward or bad_backward)
+        forward_finite = math.isfinite(number) and not bad_forward
+        return Outcome(number, scale, forward_finite, forward_finite and not bad_backward)
+
+
+def _check_and_multiply(tensors: list[Tensor], flag: Tensor, factor: float) -> None:
+    """Sets the flag if any element is not finite, in the same pass over memory."""
+    groups = defaultdict(list)
+    for tensor in tensors:
+        groups[tensor.device, tensor.dtype].append(tensor)
+    for (device, dtype), group in groups.items():
+        if dtype in HALVES:
+            # The fused operation lacks BF16 on CUDA, and these are never unscaled in place.
+            group = [torch.stack(torch._foreach_norm(group, torch.inf)).float()]
+        found = flag if device == flag.device else flag.to(device)
+        torch._amp_foreach_non_finite_check_and_unscale_(group, found, _constant(factor, device))
+        if found is not flag:
+            flag.copy_(found)
+
+
+@lru_cache(maxsize=16)
+def _constant(value: float, device: torch.device) -> Tensor:
+    return torch.full((), value, dtype=torch.float32, device=device)
