@@ -6,6 +6,7 @@ Each part that is run replaces its own entry in benchmarks/results/deployment.js
 import argparse
 import json
 import tempfile
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -15,7 +16,7 @@ from benchmarks.records import RESULTS, write_record
 
 PARTS = {
     "export": exports.measure,
-    "int8": integers.accuracy,
+    **{f"int8-{name}": partial(integers.accuracy, name) for name in integers.SCORED},
     "speed": integers.speed,
     "tune": tuner.measure,
 }

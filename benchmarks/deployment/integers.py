@@ -1,5 +1,6 @@
 """Halfstep's INT8 beside that of ONNX Runtime's quantiser and of NNCF."""
 
+import sys
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
@@ -25,21 +26,22 @@ from halfstep.tuning.uncertainty import drop_of, interval_of
 
 Run = Callable[[Tensor], Sequence[Tensor]]
 
+SCORED = ("yolo-fastest-xl", "yolo-lite")
 
-def accuracy(data: Path, scratch: Path) -> dict[str, Any]:
+
+def accuracy(name: str, data: Path, scratch: Path) -> dict[str, Any]:
     """Calibrated on COCO's training images, and scored on its validation images."""
-    found = {}
-    for name in ("yolo-fastest-xl", "yolo-lite"):
-        net = MODELS[name].load(data)
-        inputs = calibration_inputs(data / COCO, net.definition)
-        dataset = open_dataset(data / COCO, None, net.definition.names)
-        exact = evaluate(Scorable(net.definition, net), dataset)
-        found[name] = row = {"fp32_map50": 100 * exact.headline[1]}
-        for label, quantize in _QUANTISERS.items():
-            scores = evaluate(Scorable(net.definition, quantize(net, inputs, scratch)), dataset)
-            interval = interval_of(exact, scores, len(dataset))
-            row[label] = {"drop": drop_of(exact, scores), "interval": interval}
-    return found
+    net = MODELS[name].load(data)
+    inputs = calibration_inputs(data / COCO, net.definition)
+    dataset = open_dataset(data / COCO, None, net.definition.names)
+    exact = evaluate(Scorable(net.definition, net), dataset)
+    row: dict[str, Any] = {"fp32_map50": 100 * exact.headline[1]}
+    for label, quantize in _QUANTISERS.items():
+        scores = evaluate(Scorable(net.definition, quantize(net, inputs, scratch)), dataset)
+        interval = interval_of(exact, scores, len(dataset))
+        row[label] = {"drop": drop_of(exact, scores), "interval": interval}
+        print(name, label, row[label], file=sys.stderr, flush=True)
+    return row
 
 
 def speed(data: Path, scratch: Path) -> dict[str, Any]:

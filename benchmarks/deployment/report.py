@@ -7,10 +7,14 @@ from benchmarks.records import table
 
 Rows = Mapping[str, Any]
 
+_ABOUT = ("version", "date", "hardware", "versions")
+
 
 def markdown(record: Rows) -> str:
-    parts = {"export": _exports, "int8": _drops, "speed": _times, "tune": _tuning}
-    return "\n\n".join(show(record[name]["results"]) for name, show in parts.items())
+    parts = {name: part["results"] for name, part in record.items() if name not in _ABOUT}
+    scored = {name[5:]: rows for name, rows in parts.items() if name.startswith("int8-")}
+    tables = _exports(parts["export"]), _drops(scored), _times(parts["speed"])
+    return "\n\n".join([*tables, _tuning(parts["tune"])])
 
 
 def _exports(models: Rows) -> str:
