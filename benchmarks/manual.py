@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from benchmarks import accuracy, chart
+from benchmarks import accuracy, chart, datasets
 from benchmarks.peers import report as inference_report
 from benchmarks.processes import ROOT
 from benchmarks.records import RESULTS, table
@@ -19,7 +19,7 @@ _HEADLINES = ("yolov3", "yolo-voc.2.0", "tiny-yolo-voc", "yolo-fastest")
 
 def files() -> dict[Path, str]:
     """What each file should hold."""
-    pages = {path: path.read_text() for path in (ROOT / "README.md", ROOT / "docs/performance.md")}
+    pages = {path: path.read_text() for path in (ROOT / "README.md", *ROOT.glob("docs/*.md"))}
     return {
         path: _PLACE.sub(lambda place: f"{place[1]}{_tables(place[2])}\n{place[3]}", text)
         for path, text in pages.items()
@@ -38,6 +38,8 @@ def _tables(name: str) -> str:
         tables = inference_report.markdown(record["models"])
     elif name.startswith("training"):
         tables = training_report.markdown(record["models"])
+    elif name == "datasets":
+        tables = datasets.markdown(record["images"], record["formats"])
     else:
         tables = accuracy.markdown(record["runs"])
     hardware = record["hardware"]
