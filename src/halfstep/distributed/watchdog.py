@@ -89,7 +89,8 @@ class Watchdog:
         """`tell` prints a verdict's message, and is also given its exit code."""
         self._team, self._timeout, self._tell = team, timeout, tell
         self._keeper = meeting.keeper
-        self._store = meeting.store.clone()  # A connection that no collective's wait can block.
+        # A connection that no collective's wait can block.
+        self._store = meeting.store.clone()  # type: ignore[attr-defined]
         self._pulses = Pulses(team.hosts)
         self._proposal: Verdict | None = None
         self._verdict: Verdict | None = None
