@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks import accuracy, chart, datasets
+from benchmarks.deployment import report as deployment_report
 from benchmarks.peers import report as inference_report
 from benchmarks.processes import ROOT
 from benchmarks.records import RESULTS, table
@@ -40,6 +41,8 @@ def _tables(name: str) -> str:
         tables = training_report.markdown(record["models"])
     elif name == "datasets":
         tables = datasets.markdown(record["images"], record["formats"])
+    elif name == "deployment":
+        tables = deployment_report.markdown(record)
     else:
         tables = accuracy.markdown(record["runs"])
     hardware = record["hardware"]

@@ -162,9 +162,9 @@ def _write_onnx(
 
     folded = snapshot(net, torch.device("cpu"))
     export = Exporter(folded, net.definition)(policy, None).export
-    model, graph = serialized(export, settings), folded.graph
+    model, graph = serialized(export, settings), export.definition.graph
     export.report_fallbacks()
-    inputs, on = noise_for(folded.definition), "noise"
+    inputs, on = noise_for(export.definition), "noise"
     if images:
         x = torch.cat(calibration_inputs(images, net.definition)[:_COMPARED])
         inputs, on = dict.fromkeys(inputs, x), counted(len(x), "calibration image")

@@ -20,7 +20,8 @@ _BOXES = 100
 
 def noise_for(definition: Definition) -> dict[str, Tensor]:
     """One sample of each input. The first is a picture of coarse noise, prepared as any other."""
-    random, inputs = np.random.default_rng(0), {}
+    random = np.random.default_rng(0)
+    inputs: dict[str, Tensor] = {}
     for name, shape in definition.graph.inputs.items():
         if len(shape) == 3 and shape[0] in (1, 3) and not inputs:
             pixels = random.integers(0, 256, (1, 32, 32, shape[0]), np.uint8)

@@ -100,7 +100,9 @@ def _saved_by(learner: Learner) -> int:
     network = learner.network.train()
     (shape,) = network.graph.inputs.values()
     images = random_batch(network.graph, shape, learner.recipe.batch, learner.device).images
-    return saved_bytes(lambda: sum(head.mean() for head in network(images)).backward(), network)
+    return saved_bytes(
+        lambda: torch.stack([x.mean() for x in network(images)]).sum().backward(), network
+    )
 
 
 def _tell(**message: object) -> None:

@@ -113,7 +113,7 @@ def _clipping_errors(
             for end in bounds[other][name]:
                 limits = halves[other].factors[name] * end
                 beyond = rows > limits * _SHARES[0] if end >= 0 else rows < limits * _SHARES[0]
-                where = beyond.nonzero(as_tuple=True) if end else ([], [])
+                where = (beyond & bool(end)).nonzero(as_tuple=True)
                 limit = limits[where[1]]
                 lost = (rows[where] / limit - _SHARES[:, None]).relu_()
                 sides.append((lost @ (slopes[where] * limit)).square())

@@ -233,7 +233,7 @@ class _Calls:
                 scaled = weights or [b.constant(torch.ones(sizes))]
                 return b("LayerNormalization", x, *scaled, axis=-len(sizes), epsilon=given["eps"])
             case "batch_norm" if not given["training"]:
-                affine = weights or [torch.ones(shape[1]), torch.zeros(shape[1])]
+                affine = weights or [b.constant(torch.full(shape[1:2], k)) for k in (1.0, 0.0)]
                 statistics = (self._of(given[f"running_{key}"]) for key in ("mean", "var"))
                 return b("BatchNormalization", x, *affine, *statistics, epsilon=given["eps"])
             case "group_norm" | "instance_norm" if given.get("use_input_stats", True):

@@ -115,10 +115,10 @@ def _window(op: ops.Conv | maps.Deconv) -> dict[str, object]:
 
 def _pool_window(op: ops.Pool, shape: Shape, gives: Shape) -> dict[str, Sequence[int]]:
     """Without padding that no window reaches, which keeps runtimes from their fast kernels."""
-    before, after = op.padding[::2], op.padding[1::2]
+    before, after = list(op.padding[::2]), list(op.padding[1::2])
     if before != after or op.shape([shape]) != gives:
         axes = zip(shape[1:], gives[1:], op.kernel, op.stride, before, strict=True)
-        after = tuple(max(0, (out - 1) * s + k - size - p) for size, out, k, s, p in axes)
+        after = [max(0, (out - 1) * s + k - size - p) for size, out, k, s, p in axes]
     return {"kernel_shape": op.kernel, "strides": op.stride, "pads": (*before, *after)}
 
 

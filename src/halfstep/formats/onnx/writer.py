@@ -16,7 +16,7 @@ from halfstep.formats.model import Definition
 from halfstep.formats.onnx import boxes
 from halfstep.formats.onnx.aten import tail_form
 from halfstep.formats.onnx.body import Body
-from halfstep.formats.onnx.builder import Builder, NoOnnxForm
+from halfstep.formats.onnx.builder import Builder, Dimensions, NoOnnxForm
 from halfstep.formats.onnx.calibration import Calibration, equalized
 from halfstep.formats.onnx.layer_types import LayerType, layer_types
 from halfstep.formats.pytorch.fragment import Fragment
@@ -106,7 +106,8 @@ def serialized(export: Export, options: Options) -> bytes:
     else:
         shapes, mixes = graph.shapes(), any(mixes_samples(node.op) for node in nodes)
         for name in dict.fromkeys(graph.outputs):
-            dimensions = [None] * (len(shapes[name]) + 1) if mixes else [BATCH, *shapes[name]]
+            sizes: Dimensions = (BATCH, *shapes[name])
+            dimensions = [None if mixes else size for size in sizes]
             public = export.output_names.get(name, name)
             b.output(public + "_out" * (public in graph.inputs), body.value(name), dimensions)
 
