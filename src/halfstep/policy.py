@@ -88,7 +88,7 @@ class Rule:
             raise _Refusal(None, f"the rule for {self} sets nothing. Add {_either(settings)}.")
         for key in settings:
             if (value := getattr(self, key)) is not None:
-                choices = TYPES if key.endswith("type") else MATHS
+                choices: tuple[str, ...] = TYPES if key.endswith("type") else MATHS
                 choices += ("int8",) * (key == "forward_type")
                 object.__setattr__(self, key, _choose(key, value, choices))
         if self.forward_type == "int8" and self.forward_math:

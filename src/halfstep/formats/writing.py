@@ -34,9 +34,8 @@ def write(path: StrPath, definition: Definition, weights: Weights, precision: st
 
 def checked_suffix(path: StrPath) -> str:
     if (suffix := Path(path).suffix.lower()) not in SUFFIXES:
-        raise HalfstepError(
-            f"{path}: the suffix picks the format. Use {', '.join(SUFFIXES[:-1])} or {SUFFIXES[-1]}."
-        )
+        choices = f"{', '.join(SUFFIXES[:-1])} or {SUFFIXES[-1]}"
+        raise HalfstepError(f"{path}: the suffix picks the format. Use {choices}.")
     return suffix
 
 
