@@ -65,9 +65,18 @@ class Files:
         self._folded.save(folder / "network.safetensors")
 
     def _onnx(self, folder: Path) -> None:
-        from benchmarks.peers.to_onnx import write_onnx
+        import onnx
 
-        outputs = write_onnx(self._folded, folder / "model.onnx")
+        self._folded.save(folder / "model.onnx", outputs="raw")
+        model = onnx.load(folder / "model.onnx")
+        graph = model.graph
+        source, graph.input[0].name = graph.input[0].name, "input"
+        for node in graph.node:
+            node.input[:] = ["input" if name == source else name for name in node.input]
+        for value in (*graph.input, *graph.output):  # The peers are fastest on fixed shapes.
+            value.type.tensor_type.shape.dim[0].dim_value = 1
+        onnx.save(model, folder / "model.onnx")
+        outputs = [value.name for value in graph.output]
         (folder / "outputs.txt").write_text(" ".join(outputs))  # OpenCV forgets their order.
 
     def _ncnn(self, folder: Path) -> None:
