@@ -87,6 +87,14 @@ def test_auto_is_plain_fp32_where_nothing_gains(convnet, batch, trace, monkeypat
     assert not any("forward" in vars(layer) for layer in convnet)
 
 
+@pytest.mark.parametrize(("rows", "first"), [(32, "fp32"), (64, "int16")])
+def test_auto_trains_a_wide_linear_layer_in_int16(rows, first, int16_kernels):
+    model = torch.nn.Sequential(torch.nn.Linear(800, 500), torch.nn.Linear(500, 10))
+    runtime = install(model, "auto", training=True)
+    model(torch.randn(rows, 800))
+    assert [layer.kernel for layer in runtime.plan.layers if layer.kernel] == [first, "fp32"]
+
+
 def test_auto_casts_once_on_leaving_16_bits(convnet, batch, trace, monkeypatch, int16_kernels):
     monkeypatch.setattr(cpu, "slower_than_fp32", lambda g, *_: None if g.channels == 3 else "slow")
     runtime = install(convnet.eval(), "auto")

@@ -123,7 +123,9 @@ def slower_than_fp32(g: Geometry, input_shape: InputShape, training: bool) -> st
     if g.groups > 1 and not _is_depthwise(g) and min(channels, filters) < 16:
         return "its groups are too narrow to fill a vector"
     pixels = input_shape[0] * prod(g.output_size(*input_shape[2:]))
-    if pixels < 128:
+    # A wide linear layer gains sooner: its FP32 products are BLAS calls, not oneDNN's.
+    wide = training and prod(input_shape[2:]) == 1 and channels * g.filters >= 250_000
+    if pixels < (64 if wide else 128):
         return "so few pixels do not repay scaling the weights"
     if pixels * channels * g.filters * prod(g.kernel) < 100_000:
         return "it is too small to repay a native call"
