@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from benchmarks import accuracy, chart, datasets
+from benchmarks import accuracy, chart, datasets, long_run, report
 from benchmarks.deployment import report as deployment_report
 from benchmarks.peers import report as inference_report
 from benchmarks.processes import ROOT
@@ -43,6 +43,10 @@ def _tables(name: str) -> str:
         tables = datasets.markdown(record["images"], record["formats"])
     elif name == "deployment":
         tables = deployment_report.markdown(record)
+    elif name == "long-run":
+        tables = long_run.markdown(record)
+    elif name == "report":
+        tables = report.markdown(record["runs"])
     else:
         tables = accuracy.markdown(record["runs"])
     hardware = record["hardware"]

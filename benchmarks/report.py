@@ -7,7 +7,7 @@ steps that follow a refresh or a look are compared with those that come before o
 import argparse
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import closing
 from pathlib import Path
 from statistics import fmean
@@ -71,6 +71,19 @@ def measure(folder: Path, model: str, data: Path, seconds: float) -> dict[str, A
     }
 
 
+def markdown(runs: Mapping[str, Any]) -> str:
+    rows = [
+        (
+            name,
+            f"{run['step_ms']:.1f} ms",
+            f"{run['share_of_wall_time']:.1%}",
+            f"{run['change_in_step_time']:+.2%}",
+        )
+        for name, run in runs.items()
+    ]
+    return table("The report's cost", ("Model", "Step", "Of wall time", "Step time"), rows)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--mnist", type=Path, required=True, help="a folder of IDX files")
@@ -82,16 +95,7 @@ def main() -> None:
         jobs = {"demo detector": (str(MODEL), shapes), "mlp on MNIST": ("mlp", args.mnist)}
         runs = {name: measure(Path(scratch, name), *jobs[name], args.seconds) for name in jobs}
     write_record(args.out, threads=torch.get_num_threads(), runs=runs)
-    rows = [
-        (
-            name,
-            f"{run['step_ms']:.1f} ms",
-            f"{run['share_of_wall_time']:.1%}",
-            f"{run['change_in_step_time']:+.2%}",
-        )
-        for name, run in runs.items()
-    ]
-    print(table("The report's cost", ("Model", "Step", "Of wall time", "Step time"), rows))
+    print(markdown(runs))
 
 
 if __name__ == "__main__":
