@@ -18,7 +18,7 @@ _WORKER = "benchmarks.peers.worker"
 @dataclass(frozen=True)
 class Settings:
     threads: int = 2
-    seconds: float = 12.0
+    seconds: float = 30.0
     """Of timing, for each model."""
     min_rounds: int = 3
     turn_seconds: float = 0.2
