@@ -180,3 +180,12 @@ def test_a_result_is_remade_from_the_input_unless_it_was_edited():
 def test_bias_grad_is_the_sum_of_each_channel(shape):
     grad = torch.randn(shape).half()
     assert_near(bias_grad(grad), grad.double().sum((0, 2, 3)), 1e-5)
+
+
+def test_bias_grad_of_a_large_sparse_map():
+    grad = torch.randn(8, 16, 104, 104) * 1e-4
+    # Each channel has one object, on one of the pixels from which batch norm guesses its mean.
+    for i in range(16):
+        pixel = (2 * i + 1) * (8 * 104 * 104 - 1) // 33
+        grad[pixel // 104**2, i].view(-1)[pixel % 104**2] = 100
+    assert_near(bias_grad(grad.half()), grad.half().double().sum((0, 2, 3)), 1e-5)

@@ -16,11 +16,6 @@ from halfstep.kernels.cpu.operators import define
 from halfstep.kernels.cpu.pool import Pooling
 
 
-def bias_grad(grad: Tensor) -> Tensor:
-    """The FP32 sum of each channel."""
-    return channel_statistics(grad)[0] * (grad.numel() // grad.shape[1])
-
-
 def _new_pair(x: Tensor) -> Tensor:
     return x.new_zeros((2, x.shape[1]), dtype=torch.float32)
 
@@ -51,6 +46,17 @@ def _call(
     call.weight, call.bias = weight.data_ptr(), bias.data_ptr()
     call.mean, call.variance = _rows(statistics)
     return call
+
+
+def _channel_sums(x: Tensor) -> Tensor:
+    # Not the mean times the count, which would multiply its rounding too.
+    x, sums, ones = abi.dense(x), _new_pair(x), _new_pair(x).fill_(1)
+    if x.numel():
+        call = _call(x, ones[0], ones[1], ones, 0.0, "linear", 0.0)
+        call.gradient = call.input
+        call.weight_grad, call.bias_grad = _rows(sums)
+        library.run(Operation.NORM_SUMS, call)
+    return sums[1].clone()
 
 
 def _forward(out: Tensor, x: Tensor, *norm: Any) -> Tensor:
@@ -88,6 +94,12 @@ _NORM = (
 )
 
 channel_statistics = define("channel_statistics(Tensor x) -> Tensor", _statistics, _new_pair)
+
+bias_grad = define(
+    "channel_sums(Tensor x) -> Tensor",
+    _channel_sums,
+    lambda x: x.new_empty(x.shape[1], dtype=torch.float32),
+)
 
 forward = define(f"norm_activation(Tensor(a!) out, {_NORM}) -> Tensor(a!)", _forward)
 
