@@ -80,3 +80,10 @@ def test_a_score_among_those_of_other_seeds_is_as_accurate():
 def test_what_ran_counts_and_not_what_was_asked_for():
     answer = sixteen_bits(history(Path("run"), records("fp16", kernel="fp32")))
     assert (answer.headline, answer.figure) == ("No, it ran in fp32", 0)
+
+
+def test_a_clip_before_transfer_makes_the_scores_unlike():
+    opening, *rest = records("bf16", score=0.5)
+    request = opening["request"] | {"compress_clip": 1e-6}
+    accuracy = against_fp32([opening | {"compress": "fp16", "request": request}, *rest]).accuracy
+    assert (accuracy.finding, "clip before transfer" in accuracy.detail) == ("unknown", True)

@@ -146,9 +146,11 @@ class Plan:
             for layer in self.layers
             if layer.kernel
         )
-        products = ", ".join(f"{count} {kernel}" for kernel, count in counts.most_common())
-        if thin := sum("fp32" in layer.algorithm for layer in self.layers):
-            products += f" ({thin} thin enough to multiply in FP32)"
+        parts = {kernel: f"{count} {kernel}" for kernel, count in counts.most_common()}
+        thin = sum(x.kernel == "int16" and "fp32" in x.algorithm for x in self.layers)
+        if thin and "in int16" in parts:
+            parts["in int16"] += f" ({thin} thin enough to multiply in FP32)"
+        products = ", ".join(parts.values())
         return f"{self.policy} on {self.device}; products: {products or 'none'}"
 
     def __str__(self) -> str:

@@ -62,6 +62,7 @@ def _rows(opening: Record) -> dict[str, Condition]:
     schedule, solver = recipe["schedule"], recipe["solver"]
     rule = solver["method"] if solver else recipe["update"]["rule"]
     transfer = opening.get("compress")
+    fed = ", with error feedback" if transfer and request.get("error_feedback") else ""
     # These have rows of their own, or say where the data is and not what is done with it.
     apart = ("batch", "subdivisions", "iterations", "augmentation", "training_feed", "test_feed")
     training = {key: value for key, value in recipe.items() if key not in apart}
@@ -98,7 +99,10 @@ def _rows(opening: Record) -> dict[str, Condition]:
         "hardware": plain(opening["hardware"], speed=True),
         "threads": plain(opening["threads"], speed=True),
         "processes": plain(opening.get("ranks") or 1, speed=True),
-        "gradient transfer": plain("fp32" if transfer == "none" else transfer or "none"),
+        "gradient transfer": plain("fp32" if transfer == "none" else f"{transfer or 'none'}{fed}"),
+        "clip before transfer": plain(
+            (transfer and request.get("compress_clip")) or "none", score=True
+        ),
         "software": plain(
             f"Halfstep {opening['halfstep']}, PyTorch {opening['torch']}", speed=True
         ),
