@@ -16,7 +16,7 @@ from halfstep import HalfstepError, HalfstepWarning, Policy, Rule
 from halfstep.detection.boxes import corners
 from halfstep.detection.decode import decode
 from halfstep.detection.head_inputs import HeadInputs
-from halfstep.detection.nms import suppress
+from halfstep.detection.nms import select, suppress
 from halfstep.graph.heads import heads_of
 from halfstep.network.network import Network
 from tests.deployment.files import assert_near, fused_operators, run
@@ -89,6 +89,22 @@ def test_nms_keeps_the_boxes_that_predict_keeps(tmp_path):
         kept, found = suppress(every, 0.45, None).by_score(), rows[rows[:, 0] == image, 1:]
         assert 0 < len(kept) < len(every)
         expected = np.column_stack([kept.classes, kept.scores, corners(kept.boxes)])
+        assert_near([found[found[:, 1].argsort(descending=True)]], [torch.tensor(expected).float()])
+
+
+@ignoring_remarks
+@pytest.mark.parametrize(("top_k", "keep_top_k"), [(3, 20), (15, 4), (4, 3), (-1, -1)])
+def test_an_ssds_nms_keeps_to_its_limits(tmp_path, top_k, keep_top_k):
+    output = ssds.OUTPUT.replace("top_k: 15", f"top_k: {top_k}")
+    output = output.replace("keep_top_k: 20", f"keep_top_k: {keep_top_k}")
+    (tmp_path / "ssd.prototxt").write_text(ssds.INPUT + ssds.BODY + output)
+    net, x = halfstep.load(tmp_path / "ssd.prototxt"), torch.rand(2, 3, 24, 40)
+    net.save(tmp_path / "net.onnx", outputs="nms")
+    rows, (_, head) = run(tmp_path / "net.onnx", x)["detections"], heads_of(net.graph)[0]
+    for image, every in enumerate(decoded(net, x, 0.25)):
+        kept, found = select(every, head.selection), rows[rows[:, 0] == image, 1:]
+        expected = np.column_stack([kept.classes, kept.scores, corners(kept.boxes)])
+        assert len(kept) == len(found) > 0
         assert_near([found[found[:, 1].argsort(descending=True)]], [torch.tensor(expected).float()])
 
 

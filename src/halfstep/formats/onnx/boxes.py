@@ -14,12 +14,12 @@ from torch import Tensor
 from halfstep.formats.onnx.builder import Builder, NoOnnxForm
 from halfstep.graph.graph import Shape
 from halfstep.graph.heads import GaussianYolo, Grid, Head, Region, Yolo
-from halfstep.graph.ssd import PriorBox, Ssd
+from halfstep.graph.ssd import PriorBox, Selection, Ssd
 
 _POINTS = {"center": 0.0, "left_top": -0.5, "right_bottom": 0.5}
 _LARGEST_YOLO, _LARGEST_SSD = 20.0, 30.0
 """The bounds that `detection` puts on the logarithm of a size."""
-_OVERLAP = 0.45
+_LOWEST = -1e30
 
 
 @dataclass(frozen=True)
@@ -58,14 +58,30 @@ def suppress(
     b: Builder, head: Head, found: Decoded, threshold: float, overlap: float | None
 ) -> str:
     """Rows of image, class, score and corners, by image, class and falling score."""
-    if overlap is None:
-        overlap = head.selection.overlap if isinstance(head, Ssd) else _OVERLAP
+    rule = head.selection if isinstance(head, Ssd) else Selection(candidates=None, kept=None)
+    overlap = rule.overlap if overlap is None else overlap
     by_class = b("Transpose", found.scores, perm=(0, 2, 1))
+    if rule.candidates is not None and rule.candidates < found.count:
+        by_class = _only_best(b, by_class, rule.candidates)
     limits = ([found.count], torch.tensor([float(overlap)]), torch.tensor([float(threshold)]))
     kept = b("NonMaxSuppression", found.boxes, by_class, *limits)
+    if rule.kept is not None and rule.kept < head.classes * found.count:
+        left = b("ScatterND", _lowest(b, by_class), kept, b("GatherND", by_class, kept))
+        best = b.reshape(_only_best(b, b.reshape(left, -1), rule.kept), head.classes, found.count)
+        kept = b("Compress", kept, b("Greater", b("GatherND", best, kept), _LOWEST), axis=0)
     boxes = b("GatherND", found.boxes, b("Gather", kept, [0, 2], axis=1))
     scores = b("Unsqueeze", b("GatherND", by_class, kept), [1])
     return b.join([b.cast(b.narrow(kept, 1, 0, 2), torch.float32), scores, boxes], 1)
+
+
+def _lowest(b: Builder, scores: str) -> str:
+    return b("Expand", _LOWEST, b("Shape", scores))
+
+
+def _only_best(b: Builder, scores: str, count: int) -> str:
+    """Along the last axis. The others become lower than any threshold."""
+    values, places = b.several(2, "TopK", scores, [count])
+    return b("ScatterElements", _lowest(b, scores), places, values, axis=-1)
 
 
 def _cells(b: Builder, rows: int, columns: int) -> str:

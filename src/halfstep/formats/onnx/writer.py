@@ -23,6 +23,7 @@ from halfstep.formats.pytorch.fragment import Fragment
 from halfstep.graph.arrays import mixes_samples
 from halfstep.graph.heads import heads_of
 from halfstep.graph.measures import Measure
+from halfstep.graph.ssd import Ssd
 
 VERSION = 1
 """Of the metadata, and of the names and layouts of the outputs."""
@@ -147,6 +148,8 @@ def _add_boxes(b: Builder, body: Body, export: Export, options: Options) -> None
         return
     if head.nms_beta is not None:
         warn("ONNX's NMS compares plain IoU, not the model's DIoU, so it may keep fewer boxes.")
+    if isinstance(head, Ssd) and head.selection.decay < 1:
+        warn("ONNX's NMS has one overlap and not the model's falling one, so it may keep more.")
     kept = boxes.suppress(b, head, found, options.threshold, options.overlap)
     b.output("detections", kept, ("detections", 7))
 
