@@ -76,6 +76,7 @@ def test_without_onnx_runtime_the_file_is_written_but_not_run(cli, model, tmp_pa
         ("a.onnx --threshold 0.5", "is for --outputs nms"),
         ("a.safetensors -p int8", "cannot store weights as integers"),
         ("a.safetensors --symmetric", "is for an .onnx file"),
+        ("a.onnx -p fp16 --symmetric", "is for int8"),
         ("a.weights -p fp16", "FP32 only"),
         ("a.caffemodel", "came from none"),
         ("a.tflite", "the suffix picks the format"),

@@ -37,6 +37,22 @@ def test_a_planted_layer_is_found_and_the_budget_met(cli, planted, data):
     assert (trained.code, "INT8 is for inference only" in trained.err) == (0, True)
 
 
+def test_a_few_images_that_agree_prove_little(cli, model, data):
+    finished = cli("tune", model, data, "--max-drop", 1, "--allow", "fp16", "--images", 5)
+    said = " ".join(finished.out.split())
+    assert "The drop is 0.00 points (90% interval -45.07 to 45.07)" in said
+    assert "too few to rule out" in said
+
+
+def test_a_policy_is_refused_with_other_input_levels(cli, model, data):
+    levels = ("--scale", "1/200")
+    cli("tune", model, data, "--max-drop", 50, "--allow", "int8", "--images", 10, *levels)
+    for words in (("eval", model, data), ("convert", model, "-o", "a.onnx"), ("bench", model)):
+        refused = cli(*words, "-p", "policy.toml")
+        assert (refused.code, "calibrated with --mean 0 --scale 0.005 " in refused.err) == (2, True)
+        assert cli(*words, "-p", "policy.toml", *levels).code == 0
+
+
 def test_a_budget_that_cannot_be_met_fails_clearly(cli, planted, data, tmp_path):
     finished = cli("tune", planted, data, "--max-drop", 1, "--allow", "int8", "--images", 30)
     assert (finished.code, finished.out) == (2, "")

@@ -44,6 +44,7 @@ if TYPE_CHECKING:
     help="How long to time each precision. It gets three calls at least.",
 )
 @click.option("--layers", is_flag=True, help="Also time each layer.")
+@inference.preprocessing
 @options.device
 @options.threads
 @options.seed
@@ -59,6 +60,9 @@ def command(
     batch: int | None,
     seconds: float,
     layers: bool,
+    mean: str | None,
+    scale: str | None,
+    channel_order: str | None,
     device: str | None,
     threads: int | None,
     seed: int,
@@ -68,7 +72,8 @@ def command(
     import torch
 
     from halfstep.measure.precisions import Task, compare, usual_precisions
-    from halfstep.network.loading import load
+    from halfstep.network.loading import read_named
+    from halfstep.network.network import Network
     from halfstep.network.to_onnx import calibration_of
     from halfstep.policy import Policy, as_policy, inference_policy
 
@@ -79,8 +84,11 @@ def command(
     target = options.set_up(device, threads, seed)
     asked = precisions or (*usual_precisions(target), *["int8"] * bool(calibrate))
     policies = {name: (as_policy if train else inference_policy)(name) for name in asked}
-    net = load(model, weights)
     integer = [name for name, policy in policies.items() if policy.uses_int8]
+    definition, stored = read_named(model, weights, None)
+    if integer or mean or scale or channel_order:
+        definition = inference.with_levels(definition, mean, scale, channel_order)
+    net = Network(definition, stored).eval()
     for name in integer or asked[:1]:
         policies[name] = inference.policy_for(net, policies[name], calibrate, ranges)
         calibration_of(policies[name])  # A mistake is reported before anything is timed.

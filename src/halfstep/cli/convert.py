@@ -101,6 +101,8 @@ def command(
         libraries.onnx()
     options.set_up(device, threads, seed)
     policy = inference_policy(precision or ("int8" if calibrate else "fp32"))
+    if symmetric and not policy.uses_int8:
+        raise HalfstepError("--symmetric is for int8. Ask for that, or leave it out.")
     definition, stored = read_named(model, weights, names)
     if suffix in (".onnx", ".safetensors"):
         definition = inference.with_levels(definition, mean, scale, channel_order)

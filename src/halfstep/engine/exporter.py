@@ -12,6 +12,7 @@ from torch.utils._pytree import tree_unflatten
 from halfstep.errors import HalfstepError
 from halfstep.formats.model import Definition, Weights
 from halfstep.formats.onnx.aten import TRACED_BATCH
+from halfstep.formats.onnx.calibration import levels_of
 from halfstep.formats.onnx.writer import Export
 from halfstep.formats.pytorch.program import ExportError
 from halfstep.formats.pytorch.reader import read
@@ -72,6 +73,8 @@ class Exporter:
         export = self(Policy("fp32"), shapes.pop(), batch=1).export
         with torch.inference_mode(False):
             found = calibrate(network_of(export), [x.clone() for x in inputs], method, progress)
+        if self._definition:
+            found = replace(found, levels=levels_of(self._definition.preprocessing))
         return replace(policy, calibration=found.as_text())
 
     def _graph(self, folded: Network, policy: Policy, sample: Shape | None) -> Exported:

@@ -15,6 +15,7 @@ from torch import Tensor
 from halfstep.errors import HalfstepError
 from halfstep.graph import arrays, ops
 from halfstep.graph.graph import Graph, Node, Op
+from halfstep.recipe.images import Preprocessing
 
 VERSION = 1
 _LARGEST = 64 << 20
@@ -45,6 +46,8 @@ class Calibration:
     ranges: Mapping[str, Range]
     """Of each equalised value. `LAYER.sums` is a layer's value before its activation."""
     products: Mapping[str, Channels]
+    levels: str = ""
+    """What `levels_of` said of the model. Empty for a module, whose inputs come prepared."""
 
     def check(self, graph: Graph, tensors: Mapping[str, Tensor]) -> None:
         """Refuses another model, or this one with other weights."""
@@ -72,7 +75,8 @@ class Calibration:
         """Base64 of zlib of a line of JSON and a safetensors file."""
         layers = self.products.values()
         sizes = {name: [len(x.takes), len(x.gives), x.norm] for name, x in self.products.items()}
-        header = json.dumps({"version": VERSION, "ranges": self.ranges, "products": sizes})
+        fields = {"ranges": self.ranges, "products": sizes, "levels": self.levels}
+        header = json.dumps({"version": VERSION} | fields)
         vectors = {key: torch.cat([getattr(x, key) for x in layers]).bfloat16() for key in _VECTORS}
         return base64.b64encode(zlib.compress(f"{header}\n".encode() + save(vectors), 9)).decode()
 
@@ -92,7 +96,8 @@ class Calibration:
             vectors = [stored[k].float().split(n) for k, n in zip(_VECTORS, sizes, strict=True)]
             layers = map(Channels, *vectors, map(float, norms))
             ranges = {name: (float(a), float(b)) for name, (a, b) in header["ranges"].items()}
-            return cls(ranges, dict(zip(header["products"], layers, strict=True)))
+            products = dict(zip(header["products"], layers, strict=True))
+            return cls(ranges, products, str(header.get("levels", "")))
         except _DAMAGE:
             raise HalfstepError(f"the policy's calibration is damaged. {_AGAIN}") from None
 
@@ -101,6 +106,13 @@ _DAMAGE = (
     *(ValueError, KeyError, TypeError, AttributeError, RuntimeError),
     *(zlib.error, SafetensorError),
 )
+
+
+def levels_of(settings: Preprocessing) -> str:
+    """The settings that the ranges depend on, as the flags that give them."""
+    mean = ",".join(f"{level:.4g}" for level in settings.mean) if any(settings.mean) else "0"
+    mean = "FILE" if settings.mean_image else mean
+    return f"--mean {mean} --scale {settings.scale:.4g} --channel-order {settings.order}"
 
 
 def is_product(op: Op) -> bool:
