@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch import nn
 
+import halfstep
 from halfstep import Policy, Rule
 from halfstep.kernels import cpu
 from halfstep.precision.runtime import install
@@ -136,3 +137,12 @@ def test_functional_pooling_reaches_the_native_kernel(trace, int16_kernels):
     with trace:
         model(torch.randn(2, 8, 6, 6))
     assert [name for name, _ in trace.calls if "pool" in name] == ["halfstep.max_pool"]
+
+
+@pytest.mark.parametrize("precision", ["auto", "int16"])
+def test_a_cpu_without_the_kernels_says_what_it_lacks(convnet, monkeypatch, precision):
+    monkeypatch.setattr(cpu, "unsupported", lambda geometry: "it lacks AVX2")
+    with pytest.warns(halfstep.HalfstepWarning, match="run in FP32: it lacks AVX2"):
+        halfstep.compile(convnet, precision)
+    with pytest.warns(halfstep.HalfstepWarning, match="run in FP32: it lacks AVX2"):
+        halfstep.prepare(convnet, torch.optim.SGD(convnet.parameters(), 0.1), precision)

@@ -24,7 +24,7 @@ from halfstep.precision.capabilities import capabilities_of
 from halfstep.precision.layers import find_layers
 from halfstep.precision.plan import make_plan, unmatched_rules
 from halfstep.precision.runtime import unwrap
-from halfstep.precision.slow_cards import tell_of_fp32_arithmetic
+from halfstep.precision.slow_devices import tell_of_fp32_arithmetic
 
 if TYPE_CHECKING:
     from halfstep.quantize.images import Data

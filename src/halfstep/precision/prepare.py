@@ -14,7 +14,7 @@ from halfstep.policy import Policy, as_policy
 from halfstep.precision.ranks import Ranks
 from halfstep.precision.repair import check_weights
 from halfstep.precision.runtime import distributed_wrapper, install, unwrap
-from halfstep.precision.slow_cards import tell_of_fp32_arithmetic
+from halfstep.precision.slow_devices import tell_of_fp32_arithmetic
 from halfstep.precision.stepper import Stepper, needs_closure
 
 
