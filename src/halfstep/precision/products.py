@@ -188,7 +188,9 @@ class _Product(torch.autograd.Function):
         kept, ctx.remake = ((x,), None) if torch.compiler.is_compiling() else cpu.keep(x)
         ctx.save_for_backward(weight, *kept)
         ctx.numerics, ctx.window, ctx.geometry = numerics, window, geometry
-        return _forward(x, weight, bias, numerics, window, geometry)
+        y = _forward(x, weight, bias, numerics, window, geometry)
+        # Compiled by PyTorch 2.11, a result that is also an intermediate value gets no gradient.
+        return y.clone() if torch.compiler.is_compiling() else y
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
