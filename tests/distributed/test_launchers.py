@@ -69,7 +69,8 @@ def until(condition):
 
 
 def rank_in_training(start, rank):
-    until(lambda: any(Path("run").glob("checkpoints/*[1-9]*.safetensors")))
+    # Not a scratch file, whose name has digits even for iteration 0.
+    until(lambda: any(Path("run").glob("checkpoints/0*[1-9]*.safetensors")))
     names = ("RANK", "PMI_RANK")
     return next(p for p, its in start.left().items() if str(rank) in map(its.get, names))
 

@@ -44,7 +44,7 @@ def staged(tmp_path_factory):
 
 
 @each_page
-@pytest.mark.filterwarnings("ignore::halfstep.HalfstepWarning")
+@pytest.mark.filterwarnings("ignore::halfstep.HalfstepWarning", "ignore:.*found in sys.modules")
 def test_the_examples_run(page, staged, tmp_path, monkeypatch, cli):
     monkeypatch.chdir(shutil.copytree(staged, tmp_path / "stage"))
     variables = stage.variables()
