@@ -260,9 +260,9 @@ def test_an_overflow_in_a_folded_norm_promotes_it():
 
 @pytest.mark.parametrize(("key", "layer"), [("2:conv2d_1", "blocks.0.relu"), ("10:linear", "fc")])
 def test_the_self_check_names_the_module_at_fault(monkeypatch, key, layer):
-    def faulty(graph, tensors):
+    def faulty(graph, tensors, but):
         spoilt = {k: -v if k.startswith(key) and v.dim() > 1 else v for k, v in tensors.items()}
-        return fold(graph, spoilt)
+        return fold(graph, spoilt, but)
 
     fold = exported.fold_batchnorm
     monkeypatch.setattr(exported, "fold_batchnorm", faulty)

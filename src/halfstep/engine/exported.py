@@ -1,9 +1,9 @@
 """A plain PyTorch convnet on the back ends that take graphs."""
 
 from collections import OrderedDict
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -18,7 +18,7 @@ from halfstep.formats.model import Definition, Weights
 from halfstep.formats.pytorch.program import ExportError
 from halfstep.formats.pytorch.reader import Reading, read
 from halfstep.graph.fold_batchnorm import fold_batchnorm
-from halfstep.graph.graph import describe
+from halfstep.graph.graph import Graph, describe
 from halfstep.graph.ops import Conv
 from halfstep.network.network import Network
 from halfstep.policy import FP32, PRESETS, Policy, Settings
@@ -104,7 +104,7 @@ class ExportedBackend:
         """`build` makes the back end for each graph that the module turns out to have."""
         self._readings, self._capabilities = readings, capabilities
         self._build, self._plan = build, plan
-        self._plain = PlainBackend(readings.model, plan, capabilities, survey.channels_last)
+        self._channels_last = survey.channels_last
         twin = planned(readings.model, plan, capabilities)
         self._products = {
             each.name: twin.get_submodule(each.name) for each in plan.layers if each.kernel
@@ -120,6 +120,12 @@ class ExportedBackend:
             for node, algorithm in (algorithms_of(first[1]) if first else {}).items()
             if first and (layer := first[0].layers[node][0]) in self._products
         }
+
+    @cached_property
+    def _plain(self) -> PlainBackend:
+        """Made on first need, since it copies the weights to lay them out."""
+        model = self._readings.model
+        return PlainBackend(model, self._plan, self._capabilities, self._channels_last)
 
     def __call__(self, x: Tensor) -> Any:
         if (parts := self._parts(x)) is None:
@@ -158,16 +164,24 @@ class ExportedBackend:
         return None if body is None else (reading, body)
 
     def _body(self, reading: Reading) -> Backend | None:
-        graph, tensors = fold_batchnorm(reading.graph, reading.tensors)
-        folded = Network(Definition(graph), Weights(tensors), copy=False)
-        folded.eval().requires_grad_(False)
-        nodes, capabilities = find_layers(folded), self._capabilities
+        # The native back end folds each product as it packs it, which spares a copy of them all.
+        _, plan = self._planned(reading, reading.graph, reading.tensors)
+        packed = {layer.name for layer in plan.layers if layer.kernel == "int16"}
+        folded = fold_batchnorm(reading.graph, reading.tensors, but=packed)
+        return self._build(*self._planned(reading, *folded))
+
+    def _planned(
+        self, reading: Reading, graph: Graph, tensors: Mapping[str, Tensor]
+    ) -> tuple[Network, Plan]:
+        network = Network(Definition(graph), Weights(dict(tensors)), copy=False)
+        network.eval().requires_grad_(False)
+        nodes, capabilities = find_layers(network), self._capabilities
         planned_nodes = tuple(
             resolve(node, self._settings(node, reading), capabilities, training=False)
             for node in nodes
         )
         plan = with_packed_weights(replace(self._plan, layers=planned_nodes), nodes, capabilities)
-        return self._build(folded, plan)
+        return network, plan
 
     def _settings(self, node: LayerInfo, reading: Reading) -> Settings:
         """Those of the first layer in the node, stored in FP32 if a later one asks for that."""

@@ -68,8 +68,9 @@ def _first_fitting(hints: tuple[Any, ...], value: Any) -> Any:
         try:
             return from_json(hint, value)
         except ValueError as error:
-            errors.append(error)
-    raise errors[0]
+            # The error itself would hold every caller's frame in a cycle, weights and all.
+            errors.append(str(error))
+    raise ValueError(errors[0])
 
 
 def _record(expected: Any, record: dict[str, Any]) -> Any:

@@ -1,7 +1,7 @@
 """For inference: batch norm folded into the weights and bias of the product before it."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
 import torch
@@ -18,13 +18,15 @@ _STATISTICS = {"weight": 1.0, "bias": 0.0, "running_mean": 0.0, "running_var": 1
 """With the values that change nothing."""
 
 
-def fold_batchnorm(graph: Graph, tensors: Mapping[str, Tensor]) -> tuple[Graph, Tensors]:
+def fold_batchnorm(
+    graph: Graph, tensors: Mapping[str, Tensor], but: Collection[str] = ()
+) -> tuple[Graph, Tensors]:
     """The same function as `graph` in eval mode, with its tensors in FP32.
 
     Nodes keep their names: a batch norm or a scale that was a node of its own becomes an
     `Identity`. No node of the result shares tensors, since two users of one weight may normalise
     it differently. Tensors that do not change are not copied. Labels that no output needs are
-    dropped, with the losses that read them.
+    dropped, with the losses that read them. The products named in `but` stay as they are.
     """
     owned = _tensors_by_node(graph, tensors)
     graph = _without_idle_targets(graph)
@@ -33,7 +35,7 @@ def fold_batchnorm(graph: Graph, tensors: Mapping[str, Tensor]) -> tuple[Graph, 
     hosts: dict[str, str] = {}  # The product behind each value that only one node reads.
     for node in graph.nodes:
         op, host = node.op, hosts.get(node.inputs[0])
-        if isinstance(op, Conv | Linear):
+        if isinstance(op, Conv | Linear) and node.name not in but:
             if op.norm:
                 owned[node.name] = _fold(op, owned[node.name], op.norm, owned[node.name])
                 op = replace(op, bias=True, norm=None)
@@ -52,6 +54,21 @@ def fold_batchnorm(graph: Graph, tensors: Mapping[str, Tensor]) -> tuple[Graph, 
         for name in nodes
         for key, tensor in owned.get(name, {}).items()
     }
+
+
+def weight_and_bias(node: Node, tensors: Mapping[str, Tensor]) -> tuple[Tensor, Tensor | None]:
+    """Those of one convolution or linear layer, with its own batch norm folded in."""
+    op, start = node.op, f"{node.name}."
+    assert isinstance(op, Conv | Linear)
+    own = {key.removeprefix(start): x for key, x in tensors.items() if key.startswith(start)}
+    own = _fold(op, own, op.norm, own) if op.norm else own
+    weight, bias = _keys(op)
+    return own[weight], own.get(bias)
+
+
+def _keys(op: Conv | Linear) -> tuple[str, str]:
+    prefix = "conv" if isinstance(op, Conv) else "linear"
+    return f"{prefix}.weight", f"{prefix}.bias"
 
 
 def _without_idle_targets(graph: Graph) -> Graph:
@@ -79,8 +96,7 @@ def _acts_by_channel(op: Op) -> bool:
 
 
 def _fold(op: Conv | Linear, product: Tensors, norm: Op, stored: Tensors) -> Tensors:
-    prefix = "conv" if isinstance(op, Conv) else "linear"
-    keys = (f"{prefix}.weight", f"{prefix}.bias")
+    keys = _keys(op)
     weight = product[keys[0]]
     if isinstance(norm, Scale):
         stored = {"norm.weight" if key == "factor" else "norm.bias": stored[key] for key in stored}

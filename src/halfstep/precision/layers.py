@@ -44,19 +44,17 @@ def find_layers(
 
 def walk(model: nn.Module) -> Iterator[tuple[str, nn.Module, Role | None]]:
     """Each module once, outermost first, down to the layers. A mere container has no role."""
-    seen = set()
-
-    def visit(name: str, module: nn.Module) -> Iterator[tuple[str, nn.Module, Role | None]]:
+    seen, waiting = set(), [("", model)]
+    while waiting:
+        name, module = waiting.pop()
         if module in seen:
-            return
+            continue
         seen.add(module)
         role = role_of(module)
         yield name, module, role
         if role in (None, "code"):
-            for key, child in _children(module).items():
-                yield from visit(f"{name}.{key}" if name else key, child)
-
-    return visit("", model)
+            children = reversed(_children(module).items())
+            waiting += [(f"{name}.{key}" if name else key, child) for key, child in children]
 
 
 def role_of(module: nn.Module) -> Role | None:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from halfstep.engine.cpu.bottlenecks import joined_nodes
+from halfstep.graph.fold_batchnorm import weight_and_bias
 from halfstep.graph.graph import Graph, Node, Op, Shape
 from halfstep.graph.ops import Conv, Linear
 from halfstep.graph.schedule import Schedule
@@ -54,7 +55,7 @@ def pack_products(
 
 def _geometry(op: Op, shape: Shape) -> Geometry | None:
     """None unless the library computes the whole of `op`."""
-    if not isinstance(op, Conv | Linear) or op.norm or len(shape) != 3:
+    if not isinstance(op, Conv | Linear) or len(shape) != 3:
         return None
     if abi.activation(op.activation.function) is None:
         return None
@@ -68,10 +69,9 @@ def _pack(
 ) -> Product:
     op = node.op
     assert isinstance(op, Conv | Linear)
-    prefix = f"{node.name}.{'conv' if isinstance(op, Conv) else 'linear'}"
-    weight = tensors[f"{prefix}.weight"].reshape(g.filters, -1, *g.kernel)
-    call, packed = library.pack(weight, g, shape, algorithm)
-    bias = tensors[f"{prefix}.bias"].to(torch.float32, copy=True) if op.bias else None
+    weight, bias = weight_and_bias(node, tensors)
+    call, packed = library.pack(weight.reshape(g.filters, -1, *g.kernel), g, shape, algorithm)
+    bias = None if bias is None else bias.to(torch.float32, copy=True)
     call.bias = None if bias is None else bias.data_ptr()
     call.activation = abi.activation(op.activation.function, op.activation.slope)
     return Product(call, (packed, bias))
