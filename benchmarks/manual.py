@@ -16,6 +16,8 @@ from halfstep.files import write_atomically
 
 _PLACE = re.compile(r"(<!-- record: (\S+) -->\n).*?(<!-- end -->)", re.DOTALL)
 _HEADLINES = ("yolov3", "yolo-voc.2.0", "tiny-yolo-voc", "yolo-fastest")
+_TIMES_ONLY = ("inference", "training")
+"""Records shown by their first title and table: the rest is much as with AVX2."""
 
 
 def files() -> dict[Path, str]:
@@ -49,6 +51,8 @@ def _tables(name: str) -> str:
         tables = report.markdown(record["runs"])
     else:
         tables = accuracy.markdown(record["runs"])
+    if name in _TIMES_ONLY:
+        tables = "\n\n".join(tables.split("\n\n")[:2])
     hardware = record["hardware"]
     return (
         f"{tables}\n\n{hardware['cpu']}, {hardware['cores']} cores, "
