@@ -47,6 +47,7 @@ NESTING = Limit(64, "levels of nesting", "Check it for a bracket or tag that is 
 
 LAYERS = Limit(10_000, "layers", _RIGHT_FILE)
 CONNECTIONS = Limit(1024, "inputs or outputs", "Split the layer.")
+NEIGHBOURS = Limit(4095, "neighbours", _SIZES)
 ANCHORS = Limit(1000, "anchors", "Use fewer.")
 CLASSES = Limit(1_000_000, "classes", "Check for a slip, and number them without gaps.")
 

@@ -27,6 +27,9 @@ FOUND = [
     ("detector.cfg", "hue=.1", "hue=1e29"),
     ("classifier.cfg", "stride=2\nantialiasing", "stride=" + "9" * 400 + "\nantialiasing"),
     ("classifier.cfg", "gaussian_noise=3", "gaussian_noise=-0.5"),
+    ("detector.cfg", "random=1", "random=-1"),
+    ("net.prototxt", "local_size: 3", "local_size: 2147483647"),
+    ("ssd.prototxt", "max_size: 8", "max_size: 1e308"),
 ]
 
 

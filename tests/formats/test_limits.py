@@ -144,6 +144,15 @@ def test_an_image_is_refused_by_its_header(project, monkeypatch, suffix, form):
         read_image(path)
 
 
+def test_a_png_chunk_longer_than_its_file_is_not_decoded(project, monkeypatch):
+    content = bytearray((path := project / "photo.png").read_bytes())
+    content[content.index(b"IDAT") - 4] = 0x80
+    path.write_bytes(content)
+    monkeypatch.setattr(cv2, "imdecode", lambda *_: pytest.fail("it was decoded"))
+    with pytest.raises(HalfstepError, match=r"photo\.png: the file is damaged"):
+        read_image(path)
+
+
 def test_an_archive_is_unpacked_no_further_than_its_header_says(project):
     path = project / "idx/train-labels-idx1-ubyte.gz"
     path.write_bytes(gzip.compress(struct.pack(">3I", 0x802, 1 << 20, 1 << 20)))

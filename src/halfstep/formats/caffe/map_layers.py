@@ -1,5 +1,6 @@
 """The layers that work on feature maps: convolution, pooling and their relatives."""
 
+from halfstep import limits
 from halfstep.formats.caffe import schema
 from halfstep.formats.caffe.layer import MANY, Converter, Layer, Slot, Value
 from halfstep.formats.caffe.schema import Message
@@ -123,6 +124,9 @@ def _local_response(layer: Layer) -> Value:
     layer.expect()
     _check_maps(layer)
     settings = layer.spec.lrn_param
+    if settings.local_size > limits.NEIGHBOURS.most:
+        problem = limits.NEIGHBOURS.problem(settings.local_size, "its local_size")
+        layer.fail(problem, "lrn_param", "local_size")
     if settings.local_size % 2 == 0:
         layer.fail("its local_size is even. Give an odd one.", "lrn_param", "local_size")
     across = schema.word(settings, "norm_region") == "ACROSS_CHANNELS"

@@ -6,6 +6,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
+from halfstep import limits
 from halfstep.errors import HalfstepError, warn
 from halfstep.formats.caffe import schema
 from halfstep.formats.caffe.label_map import read_label_map
@@ -59,6 +60,9 @@ def prior_box(layer: Layer) -> Value:
 
 def _sizes(layer: Layer) -> tuple[tuple[float, float], ...]:
     settings = layer.spec.prior_box_param
+    for key in ("min_size", "max_size"):
+        if not all(abs(size) <= limits.IMAGE.most for size in getattr(settings, key)):
+            layer.fail(f"its {key} fits no image. Give it in pixels.", "prior_box_param", key)
     # Caffe drops the fractions, so those are the priors that a trained model has learnt.
     least, most = (
         [int(size) for size in sizes] for sizes in (settings.min_size, settings.max_size)

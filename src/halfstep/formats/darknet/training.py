@@ -105,7 +105,8 @@ def _for_detector(common: Augmentation, net: Section, heads: Sequence[Section]) 
     *earlier, last = heads
     for head in earlier:
         head.accept("jitter", "resize", "random", "max")
-    random = last.number("random", 0.0)
+    if (random := last.number("random", 0.0)) < 0:
+        raise last.error(f"random is {random:g}. Set it to 0, 1 or a factor such as 1.4.", "random")
     return replace(
         common,
         jitter=last.number("jitter", 0.2),
