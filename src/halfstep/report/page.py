@@ -22,21 +22,26 @@ if TYPE_CHECKING:
 
 def write_page(path: Path, runs: Sequence[History], *, reloads: bool = False) -> None:
     """With `reloads`, a browser fetches the page anew now and then."""
-    baseline = verdict.baseline_of(runs)
-    runs = sorted(runs, key=lambda run: run is not baseline)
-    page = _template().render(
-        runs=runs,
-        reloads=reloads,
-        comparisons=verdict.compare(runs),
-        baseline=baseline,
-        charts=list(charts.charts_of(runs)),
-    )
+    page = environment().get_template("page.html").render(context_of(runs), reloads=reloads)
     # A file's name need not be Unicode.
     write_atomically(path, page.encode(errors="replace"))
 
 
+def context_of(runs: Sequence[History]) -> dict[str, object]:
+    """The variables of `sections.html`."""
+    baseline = verdict.baseline_of(runs)
+    runs = sorted(runs, key=lambda run: run is not baseline)
+    return {
+        "runs": runs,
+        "several": len(runs) > 1,
+        "comparisons": verdict.compare(runs),
+        "baseline": baseline,
+        "charts": list(charts.charts_of(runs)),
+    }
+
+
 @cache
-def _template() -> jinja2.Template:
+def environment() -> jinja2.Environment:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("halfstep.report"),
         autoescape=True,
@@ -60,7 +65,7 @@ def _template() -> jinja2.Template:
         "RANGE_AXIS": charts.RANGE_AXIS,
         "layers": layers,
     }
-    return environment.get_template("page.html")
+    return environment
 
 
 def _read_runs(logs: list[Path]) -> list[History]:
