@@ -1,6 +1,7 @@
 """Reading text as people save it, and writing files whole or not at all."""
 
 import errno
+import json
 import os
 import re
 from collections.abc import Iterator
@@ -15,10 +16,31 @@ StrPath = str | os.PathLike[str]
 
 _WEB_PAGE = re.compile(rb"\s*<(!doctype html|html[ >])", re.IGNORECASE)
 
+CONFINE = "HALFSTEP_CONFINE"
+"""The variable by which `halfstep ui` keeps its processes in its folder. It lists real paths."""
+
+
+def check_confined(*paths: StrPath) -> None:
+    """Refuses what lies outside the folders of `CONFINE`, if that is set. Links are followed."""
+    if not (folders := os.environ.get(CONFINE)):
+        return
+    allowed = tuple(os.path.join(folder, "") for folder in json.loads(folders))
+    for path in paths:
+        if not os.path.join(os.path.realpath(path), "").startswith(allowed):
+            raise outside(path, allowed[0])
+
+
+def outside(path: StrPath, folder: StrPath) -> HalfstepError:
+    return HalfstepError(
+        f"{path}: it leads outside {Path(folder)}, the folder that `halfstep ui` keeps to. Copy it "
+        "there, or start `halfstep ui` in a folder that holds both."
+    )
+
 
 @contextmanager
 def reading(path: StrPath, limit: limits.Limit) -> Iterator[BufferedReader]:
     """The open file, if it is within the limit and is not what a failed download leaves."""
+    check_confined(path)
     try:
         with open(path, "rb") as file:
             limit.check(os.fstat(file.fileno()).st_size, path)

@@ -16,7 +16,7 @@ from halfstep import limits
 from halfstep.data.bit_depth import decode_to_8_bits
 from halfstep.data.samples import Image, Size
 from halfstep.errors import HalfstepError, counted, some_of, warn
-from halfstep.files import StrPath, read_bytes, write_atomically
+from halfstep.files import StrPath, check_confined, read_bytes, write_atomically
 from halfstep.formats.caffe.database import DatabaseImage
 from halfstep.formats.image_file import UNSUPPORTED, Decoder, decode_image, undecodable
 
@@ -66,6 +66,7 @@ def _walk(folder: Path, recursive: bool, visited: set[Path]) -> Iterator[Path]:
 
 def entries_of(folder: Path) -> list[Path]:
     """A folder's entries in sorted order, without hidden files and `__MACOSX`."""
+    check_confined(folder)
     try:
         names = sorted(os.listdir(folder))
     except OSError as error:

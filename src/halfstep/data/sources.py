@@ -21,7 +21,7 @@ from halfstep.data.voc import is_voc, voc_splits
 from halfstep.data.yolo_labels import labelled_splits
 from halfstep.data.yolo_yaml import yaml_splits
 from halfstep.errors import EmptySplitError, HalfstepError, counted, some_of, warn
-from halfstep.files import StrPath
+from halfstep.files import StrPath, check_confined
 from halfstep.formats.caffe.database import is_database
 from halfstep.formats.caffe.ssd import read_label_map
 from halfstep.formats.caffe.text import find_file, search_folders
@@ -97,6 +97,7 @@ def open_feed(feed: Feed, names: Sequence[str] | None = None) -> DataSet:
     if feed.kind == "list":
         folders = [*search_folders(folder), *surroundings(source)]
         dataset = read_labelled_list(source, feed.root, folders)
+        check_confined(*files_of(dataset))
     else:
         label_map = feed.label_map and find_file(feed.label_map, folder)
         own_names = read_label_map(label_map, feed.background) if label_map else ()
@@ -110,6 +111,7 @@ def open_feed(feed: Feed, names: Sequence[str] | None = None) -> DataSet:
 
 def _read(splits: Splits, split: str, names: Sequence[str] | None, source: StrPath) -> DataSet:
     dataset = replace(splits.readers[split](), split=split)
+    check_confined(*(file for file in files_of(dataset) if isinstance(file, Path)))
     return remap_classes(dataset, names, source) if names else dataset
 
 

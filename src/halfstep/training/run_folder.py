@@ -90,7 +90,7 @@ class RunFolder:
         lock, is_new = FileLock(self.path / _LOCK), not os.path.exists(self.path)
         try:
             check_writable(self.path)
-            lock.acquire(timeout=0)
+            lock.acquire(timeout=0.2)  # `halfstep ui` takes it for a moment, to see who runs.
         except Timeout:
             raise HalfstepError(
                 f"{self.path}: another process is training into this folder. Wait for it, or "

@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from halfstep.errors import EmptySplitError, HalfstepError
+from halfstep.files import check_confined
 from halfstep.formats.caffe import schema
 from halfstep.formats.caffe.schema import Message
 from halfstep.formats.image_file import Decoder, decode_image
@@ -34,6 +35,7 @@ def open_database(path: Path) -> "Database":
     if not file.is_file():
         found = "a LevelDB" if (path / "CURRENT").is_file() else f"no {_FILE}"
         raise HalfstepError(f"{path}: found {found} there. Convert the data to an LMDB.")
+    check_confined(file)
     key, status = os.path.realpath(file), file.stat()
     version = status.st_ino, status.st_size, status.st_mtime_ns
     database = _opened.get(key)
