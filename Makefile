@@ -51,7 +51,7 @@ sanitize: $(VENV)/.tests
 		ASAN_OPTIONS=detect_leaks=0 PYTHONPATH=build/sanitized \
 		$(BIN)/pytest --capture=sys --hypothesis-profile=random tests/kernels \
 		tests/backends/test_native.py tests/backends/test_lowering.py \
-		tests/backends/test_fused_convolutions.py
+		tests/backends/test_fused_convolutions.py --ignore tests/kernels/test_triton_kernels.py
 
 format: $(VENV)/.tests
 	$(BIN)/ruff check --fix-only

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from halfstep.backends.cpu.model import NativeModel
-from halfstep.ir import arrays, general, ops
+from halfstep.ir import arithmetic, ops, reshaping
 from halfstep.kernels.native import library
 from tests.engine.graphs import conv, graph_of, network_of, relative_error
 
@@ -22,7 +22,7 @@ def stored_values(*layers, shape=(24, 11, 14), outputs=None):
     net = network_of(graph_of(*layers, shape=shape, outputs=outputs)).requires_grad_(False)
     graph, stored = net.graph, []
     tensors = {key: tensor.numpy() for key, tensor in net.state_dict().items()}
-    packed = [x.name for x in graph.nodes if isinstance(x.op, ops.Conv | arrays.Dense)]
+    packed = [x.name for x in graph.nodes if isinstance(x.op, ops.Conv | arithmetic.Dense)]
     types = dict.fromkeys(graph.shapes(), np.float16)
     model = NativeModel(graph, tensors, types, packed, lambda node: pytest.fail(str(node)))
     x = torch.randn(3, *shape) + 2 * torch.randn(3, shape[0], 1, 1)
@@ -45,16 +45,16 @@ def gated(mean=None, wide=None, last=None):
     )
 
 
-@pytest.mark.parametrize("mean", [ops.GlobalPool(), general.Reduce("mean", (2, 3))])
+@pytest.mark.parametrize("mean", [ops.GlobalPool(), arithmetic.Reduce("mean", (2, 3))])
 def test_squeeze_and_excite_joins_its_bottleneck(mean):
     assert stored_values(*gated(mean), (ops.Add(), 6, -1)) == [7]
 
 
 def test_a_gate_of_linear_layers_joins_too():
     layers = [
-        *(conv(24, 3, groups=24, stride=(2, 2)), ops.GlobalPool(), arrays.Reshape((-1,), 1, 3)),
-        *(arrays.Dense(8, 1), ops.Activation("relu"), arrays.Dense(24, 1), GATE),
-        *(arrays.Reshape((24, 1, 1), 1, 1), general.Expand((1, 24, 6, 7)), (PRODUCT, 0, 8)),
+        *(conv(24, 3, groups=24, stride=(2, 2)), ops.GlobalPool(), reshaping.Reshape((-1,), 1, 3)),
+        *(arithmetic.Dense(8, 1), ops.Activation("relu"), arithmetic.Dense(24, 1), GATE),
+        *(reshaping.Reshape((24, 1, 1), 1, 1), reshaping.Expand((1, 24, 6, 7)), (PRODUCT, 0, 8)),
     ]
     assert stored_values(*layers, conv(40, 1)) == [10]
 
@@ -88,7 +88,7 @@ def test_a_wide_bottleneck_stores_its_depthwise_result(thin, stored):
 )
 def test_zero_padding_joins_the_convolution(sides, value, size, stride, groups):
     layer = conv(24, size, groups=groups, stride=(stride, stride), padding=(0, 0))
-    stored = stored_values(conv(24, 1), general.Pad(sides, value=value), layer)
+    stored = stored_values(conv(24, 1), reshaping.Pad(sides, value=value), layer)
     joins = size > 1 and not value and all(before <= after for before, after in sides)
     assert (1 not in stored) == joins
 
@@ -96,7 +96,7 @@ def test_zero_padding_joins_the_convolution(sides, value, size, stride, groups):
 @pytest.mark.parametrize("shared", [False, True])
 def test_prelu_joins_the_convolution(shared):
     def prelu(*arguments, **more):
-        return conv(*arguments, ops.LINEAR, **more), arrays.PRelu(shared)
+        return conv(*arguments, ops.LINEAR, **more), arithmetic.PRelu(shared)
 
     halve = ops.Pool("max", (2, 2), (2, 2))
     assert stored_values(*prelu(24, 3), (ops.Add(), 1, -1), *prelu(24, 3), halve) == [2, 4, 5]

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from halfstep.backends.cpu.model import NativeModel
 from halfstep.backends.cpu.program import CpuProgram
 from halfstep.formats.model import Definition
-from halfstep.ir import arrays, general, maps, ops
+from halfstep.ir import arithmetic, maps, ops, reshaping
 from halfstep.ir.graph import ShapeError
 from halfstep.ir.passes import optimize
 from halfstep.kernels.native import library
@@ -24,7 +24,7 @@ from tests.kernels.conftest import isa  # noqa: F401
 pytestmark = pytest.mark.usefixtures("isa")
 
 SIZES = st.sampled_from([1, 2, 3, 6, 16, 17, 40])
-PACKED = ops.Conv | arrays.Dense | maps.Deconv
+PACKED = ops.Conv | arithmetic.Dense | maps.Deconv
 
 
 def native(net, storage=np.float32):
@@ -60,31 +60,31 @@ def next_layer(draw, shapes, packed):
     part = draw(st.sampled_from([d for d in range(1, size + 1) if size % d == 0]))
     operation = draw(st.sampled_from(["sum", "product", "max", "difference"]))
     choices = [
-        (arrays.Permute(tuple(draw(st.permutations(range(rank))))), source),
-        (arrays.Reshape((prod(shape[axis - 1 : axis + 1]),), axis, 2), source),
-        (general.Narrow(axis, 0, part), source),
-        (general.Narrow(axis, part % size, size, draw(st.integers(1, 2))), source),
+        (reshaping.Permute(tuple(draw(st.permutations(range(rank))))), source),
+        (reshaping.Reshape((prod(shape[axis - 1 : axis + 1]),), axis, 2), source),
+        (reshaping.Narrow(axis, 0, part), source),
+        (reshaping.Narrow(axis, part % size, size, draw(st.integers(1, 2))), source),
         (
             ops.Concat(axis=axis, of_maps=False),
             *draw(st.lists(st.sampled_from(joinable), min_size=2, max_size=3)),
         ),
         (ops.Eltwise(operation, broadcast=True), source, draw(st.sampled_from(fitting))),
         (ops.Activation(draw(st.sampled_from(["swish", "hardswish", "tanh"]))), source),
-        (general.Reduce(draw(st.sampled_from(["mean", "max"])), tuple({axis, rank})), source),
+        (arithmetic.Reduce(draw(st.sampled_from(["mean", "max"])), tuple({axis, rank})), source),
         (ops.Softmax(axis=axis), source),
-        (arrays.Scale((size,), axis, bias=True), source),
-        (general.Pad(((1, 0), (0, 2))[-rank:], value=0.5), source),
-        (general.Constant(shape), -1),
+        (arithmetic.Scale((size,), axis, bias=True), source),
+        (reshaping.Pad(((1, 0), (0, 2))[-rank:], value=0.5), source),
+        (arithmetic.Constant(shape), -1),
     ]
     if rank < 6:
-        choices.append((arrays.Reshape((part, size // part), axis, 1), source))
+        choices.append((reshaping.Reshape((part, size // part), axis, 1), source))
     if rank > 1:
-        choices.append((general.Attention(0.2), source, source, source))
+        choices.append((arithmetic.Attention(0.2), source, source, source))
     if rank == 3:
         choices.append((maps.ShuffleChannels(2 - shape[0] % 2), source))
-        choices.append((general.Resize("bilinear", (draw(SIZES), draw(SIZES))), source))
+        choices.append((maps.Resize("bilinear", (draw(SIZES), draw(SIZES))), source))
     if packed:
-        choices += [(arrays.Dense(draw(SIZES), rank), source)] * 3
+        choices += [(arithmetic.Dense(draw(SIZES), rank), source)] * 3
         choices += [(conv(draw(SIZES), k), source) for k in (1, 1, 3) if rank == 3]
     return draw(st.sampled_from(choices))
 
@@ -122,19 +122,21 @@ def test_attention_and_matrix_products(storage, tolerance, sizes, masked):
     queries, keys, depth, width = sizes
     shapes = [(2, keys, depth), (2, keys, width), (1, queries, keys), (2, depth, width)]
     graph = graph_of(
-        *((general.Constant(shape), -1) for shape in shapes),
-        *((arrays.Power(scale=2.0), source) for source in (0, 1, 3, -1)),  # Stored in `storage`.
-        (general.Attention(depth**-0.5), 7, 4, 5, *[2] * masked),
-        (general.MatMul(), 7, 6),
+        *((arithmetic.Constant(shape), -1) for shape in shapes),
+        *(
+            (arithmetic.Power(scale=2.0), source) for source in (0, 1, 3, -1)
+        ),  # In `storage`.
+        (arithmetic.Attention(depth**-0.5), 7, 4, 5, *[2] * masked),
+        (arithmetic.MatMul(), 7, 6),
         (ops.Add(), 8, 9),
-        arrays.Dense(1, 3),
+        arithmetic.Dense(1, 3),
         shape=(2, queries, depth),
         outputs=[8, 9, 11][: 2 if storage is np.float32 else 3],
     )
     assert error_of(graph, torch.randn(2, 2, queries, depth), storage, first=2) < tolerance
 
 
-@pytest.mark.parametrize("op", [general.LayerNorm((37,)), general.GroupNorm(2)])
+@pytest.mark.parametrize("op", [arithmetic.LayerNorm((37,)), arithmetic.GroupNorm(2)])
 def test_norms_of_a_signal_on_an_offset(op):
     assert error_of(graph_of(op, shape=(6, 19, 37)), 1000 + torch.randn(2, 6, 19, 37)) < 2e-4
 
@@ -143,11 +145,11 @@ def test_norms_of_a_signal_on_an_offset(op):
     "op",
     [
         ops.Softmax(axis=2),
-        general.Reduce("max", (2,)),
-        general.Reduce("min", (1,)),
-        general.Unary("exp"),
-        general.Resize("nearest", (5, 9)),
-        general.LayerNorm((20,)),
+        arithmetic.Reduce("max", (2,)),
+        arithmetic.Reduce("min", (1,)),
+        arithmetic.Unary("exp"),
+        maps.Resize("nearest", (5, 9)),
+        arithmetic.LayerNorm((20,)),
     ],
 )
 def test_values_that_are_not_finite_spread_as_in_pytorch(op):
@@ -161,14 +163,14 @@ def test_values_that_are_not_finite_spread_as_in_pytorch(op):
 def test_the_pieces_of_a_split_and_a_flattened_head_are_joined_without_a_copy():
     graph = graph_of(
         conv(16, 1),
-        (general.Narrow(1, 0, 8), 0),
-        (general.Narrow(1, 8), 0),
+        (reshaping.Narrow(1, 0, 8), 0),
+        (reshaping.Narrow(1, 8), 0),
         conv(8),
         (ops.Concat(), 1, 2, 3),
         conv(16, 1),
-        arrays.Reshape((-1,), 2, 2),
+        reshaping.Reshape((-1,), 2, 2),
         (conv(16, 3, stride=(2, 2)), 5),
-        arrays.Reshape((-1,), 2, 2),
+        reshaping.Reshape((-1,), 2, 2),
         (ops.Concat(axis=2, of_maps=False), 6, 8),
     )
     x = torch.randn(1, 3, 16, 16).contiguous(memory_format=torch.channels_last)
@@ -178,7 +180,7 @@ def test_the_pieces_of_a_split_and_a_flattened_head_are_joined_without_a_copy():
 
 
 def test_a_linear_layer_on_permuted_maps_adds_its_residual():
-    turns = arrays.Permute((1, 2, 0)), arrays.Dense(16, 3), arrays.Permute((2, 0, 1))
+    turns = reshaping.Permute((1, 2, 0)), arithmetic.Dense(16, 3), reshaping.Permute((2, 0, 1))
     net = network_of(graph_of(conv(16, 1), *turns, (ops.Add(), 3, 0), conv(8, 1), shape=(3, 5, 7)))
     better = optimize(net.graph, {key: x.numpy() for key, x in net.state_dict().items()})
     tensors = {key: torch.from_numpy(x) for key, x in better.tensors.items()}
@@ -189,7 +191,7 @@ def test_a_linear_layer_on_permuted_maps_adds_its_residual():
 
 
 def test_an_input_that_the_weights_do_not_fit_is_refused():
-    model = native(network_of(graph_of(arrays.Dense(4, 2), shape=(3, 8))))
+    model = native(network_of(graph_of(arithmetic.Dense(4, 2), shape=(3, 8))))
     assert model(np.ones((1, 5, 8), np.float32))[0].shape == (1, 5, 4)
     with pytest.raises(ShapeError, match="do not fit an input of 3x9"):
         model(np.ones((1, 3, 9), np.float32))

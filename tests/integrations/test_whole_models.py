@@ -7,7 +7,7 @@ from torch.utils._pytree import tree_leaves
 
 import halfstep
 from halfstep.formats.pytorch.whole_graph import foreign_call
-from tests.deployment.files import assert_near, run
+from tests.formats.onnx.files import assert_near, run
 from tests.formats.pytorch.test_reader import check
 
 pytestmark = [pytest.mark.zoo, pytest.mark.filterwarnings("ignore")]

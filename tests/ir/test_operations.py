@@ -13,13 +13,13 @@ from halfstep.backends.cuda.executor import Executor
 from halfstep.formats.model import Definition
 from halfstep.formats.model_file import definition_from_json, definition_to_json
 from halfstep.formats.onnx.writer import Options
-from halfstep.ir import arrays, decoded, general, heads, losses, maps, ops, ssd
+from halfstep.ir import arithmetic, decoded, heads, losses, maps, ops, reshaping, ssd
 from halfstep.ir.registry import OPERATIONS
 from halfstep.kernels import cpu
 from halfstep.network.export import save_onnx
 from tests.cuda.gpus import H100, program_for
-from tests.deployment.files import assert_near, run
 from tests.engine.graphs import LEAKY, NORM, conv, graph_of, network_of, relative_error
+from tests.formats.onnx.files import assert_near, run
 
 pytestmark = pytest.mark.filterwarnings("ignore::halfstep.HalfstepWarning")
 
@@ -34,11 +34,11 @@ SOURCES = [
     (ops.GlobalPool(), OTHER),
     (HALVE, OTHER),
     (ops.Activation("logistic"), OTHER),
-    (arrays.Reshape((-1,), 1, 3), GATE),
-    (arrays.Reshape((-1,), 1, 3), SMALL),
+    (reshaping.Reshape((-1,), 1, 3), GATE),
+    (reshaping.Reshape((-1,), 1, 3), SMALL),
     (BOX, SMALL, -1),
-    (general.Reduce("max", (1, 2, 3)), POSITIVE),
-    (arrays.Reshape((12, -1), 1, 3), POSITIVE),
+    (arithmetic.Reduce("max", (1, 2, 3)), POSITIVE),
+    (reshaping.Reshape((12, -1), 1, 3), POSITIVE),
 ]
 
 CASES = [
@@ -90,35 +90,35 @@ CASES = [
     maps.SpaceToDepth(2, reinterpret=True),
     maps.DepthToSpace(2),
     maps.Crop((5, 4), scale=2.0, shift=-1.0),
-    arrays.Reshape((-1,), 2, 2),
-    arrays.Reshape((4, -1), 1, 2),
-    arrays.Permute((2, 0)),
-    arrays.Slice(2, 1, 2, (3,)),
-    (arrays.CropLike((1, 2)), MAP, SMALL),
-    arrays.Dense(5, 2),
-    arrays.Dense(5, 3, activation=LEAKY),
-    arrays.Dense(5, transposed=True),
-    arrays.CountedBatchNorm(affine=True),
-    arrays.Scale((12,), bias=True),
-    arrays.PRelu(),
-    arrays.Elu(0.5, 2.0),
-    arrays.Power(2.0, 0.5, 1.0),
-    arrays.Detach(),
-    *((general.Unary(name), POSITIVE) for name in get_args(general.UnaryFunction)),
-    *(general.Reduce(name, (1, 3)) for name in ("mean", "sum", "max", "min")),
-    (general.MatMul(), MAP, OTHER),
-    (general.Attention(0.3), MAP, OTHER, POSITIVE),
-    (general.Attention(0.3), MAP, OTHER, POSITIVE, GATE),
-    (general.Constant((4, 5)), -1),
-    general.Narrow(3, -7, 6, 2),
-    (general.Expand((1, 1, 3, 2)), GATE),
-    *(general.Pad(((1, 2), (0, 3)), mode) for mode in ("reflect", "replicate")),
-    general.Pad(((1, 0), (1, 2), (0, 3)), value=0.5),
-    general.Resize("nearest", (5, 11)),
-    general.Resize("bilinear", (5, 11), align_corners=True),
-    general.Resize("bilinear", factors=(1.5, 0.75)),
-    general.LayerNorm((8, 8)),
-    general.GroupNorm(3),
+    reshaping.Reshape((-1,), 2, 2),
+    reshaping.Reshape((4, -1), 1, 2),
+    reshaping.Permute((2, 0)),
+    reshaping.Slice(2, 1, 2, (3,)),
+    (reshaping.CropLike((1, 2)), MAP, SMALL),
+    arithmetic.Dense(5, 2),
+    arithmetic.Dense(5, 3, activation=LEAKY),
+    arithmetic.Dense(5, transposed=True),
+    arithmetic.CountedBatchNorm(affine=True),
+    arithmetic.Scale((12,), bias=True),
+    arithmetic.PRelu(),
+    arithmetic.Elu(0.5, 2.0),
+    arithmetic.Power(2.0, 0.5, 1.0),
+    arithmetic.Detach(),
+    *((arithmetic.Unary(name), POSITIVE) for name in get_args(arithmetic.UnaryFunction)),
+    *(arithmetic.Reduce(name, (1, 3)) for name in ("mean", "sum", "max", "min")),
+    (arithmetic.MatMul(), MAP, OTHER),
+    (arithmetic.Attention(0.3), MAP, OTHER, POSITIVE),
+    (arithmetic.Attention(0.3), MAP, OTHER, POSITIVE, GATE),
+    (arithmetic.Constant((4, 5)), -1),
+    reshaping.Narrow(3, -7, 6, 2),
+    (reshaping.Expand((1, 1, 3, 2)), GATE),
+    *(reshaping.Pad(((1, 2), (0, 3)), mode) for mode in ("reflect", "replicate")),
+    reshaping.Pad(((1, 0), (1, 2), (0, 3)), value=0.5),
+    maps.Resize("nearest", (5, 11)),
+    maps.Resize("bilinear", (5, 11), align_corners=True),
+    maps.Resize("bilinear", factors=(1.5, 0.75)),
+    arithmetic.LayerNorm((8, 8)),
+    arithmetic.GroupNorm(3),
     ssd.Normalize(),
     (BOX, MAP, -1),
     (ssd.JoinPriors(), PRIORS, PRIORS),
@@ -181,7 +181,7 @@ def test_its_shape_rule_is_that_of_the_reference(case):
 def test_the_native_back_end(case):
     (net, x, expected), op = built(case), case[0]
     packed, modules = (
-        isinstance(op, ops.Conv | ops.Linear | maps.Deconv | arrays.Dense),
+        isinstance(op, ops.Conv | ops.Linear | maps.Deconv | arithmetic.Dense),
         dict(net.named_children()),
     )
     if type(op) in NATIVE and case is next(each for each in CASES if type(each[0]) is type(op)):

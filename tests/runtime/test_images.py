@@ -14,7 +14,7 @@ from halfstep.data.images import write_image
 from halfstep.fast_path import relative_error
 from halfstep.runtime import Session
 from tests.cli.conftest import cli
-from tests.formats.onnx_reading.graphs import in_onnx_runtime, model_of, noise
+from tests.formats.onnx.reading.graphs import in_onnx_runtime, model_of, noise
 from tests.training import tiny
 
 __all__ = ["cli"]

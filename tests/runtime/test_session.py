@@ -19,8 +19,8 @@ from halfstep.fast_path import relative_error
 from halfstep.formats.onnx.reading import specialise
 from halfstep.kernels.native import library
 from halfstep.runtime import Session, compiled
-from tests.formats.onnx_reading.graphs import in_onnx_runtime, model_of, noise
-from tests.formats.onnx_reading.test_onnx_suite import float_cases, forms, is_right
+from tests.formats.onnx.reading.graphs import in_onnx_runtime, model_of, noise
+from tests.formats.onnx.reading.test_onnx_suite import float_cases, forms, is_right
 
 pytestmark = pytest.mark.skipif(library.status().isa is None, reason=library.status().reason)
 

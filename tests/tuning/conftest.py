@@ -1,4 +1,4 @@
 from tests.cli.conftest import cli
-from tests.deployment.conftest import data, model, planted
+from tests.quantize.conftest import data, model, planted
 
 __all__ = ["cli", "data", "model", "planted"]

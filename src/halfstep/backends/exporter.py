@@ -47,7 +47,7 @@ from halfstep.precision.planner import asked_settings
 from halfstep.precision.tf32 import tf32
 from halfstep.quantize import migration
 from halfstep.quantize.calibrate import Method, Progress, calibrate
-from halfstep.quantize.calibration import calibration_of, normalization_flags
+from halfstep.quantize.calibration_table import calibration_of, normalization_flags
 from halfstep.torch_compat import tree_unflatten
 
 if TYPE_CHECKING:

@@ -21,7 +21,7 @@ from halfstep.ir.losses import targets_of
 from halfstep.network.network import Network
 from halfstep.policy import Policy, as_policy, inference_policy
 from halfstep.precision.plan import Plan
-from halfstep.quantize.calibration import calibration_of
+from halfstep.quantize.calibration_table import calibration_of
 from halfstep.timing import Work, interleave
 from halfstep.training.trainer import Trainer
 

@@ -13,7 +13,7 @@ from halfstep.formats.model import Definition, Weights
 from halfstep.formats.onnx import libraries
 from halfstep.network.network import Network
 from halfstep.policy import Policy
-from halfstep.quantize.calibration import check_normalization
+from halfstep.quantize.calibration_table import check_normalization
 
 
 def policy_for(model: ModelOptions, net: Network, precision: str | Policy | None) -> Policy:

@@ -23,7 +23,7 @@ from halfstep.precision.capabilities import Capabilities, capabilities_of
 from halfstep.precision.layers import find_layers
 from halfstep.precision.plan import Plan
 from halfstep.precision.planner import make_plan
-from halfstep.quantize.calibration import calibration_of
+from halfstep.quantize.calibration_table import calibration_of
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from halfstep.formats.arrays import FP32, Array
-from halfstep.ir import arrays, general, maps, ops
+from halfstep.ir import arithmetic, maps, ops, reshaping
 from halfstep.ir.graph import Graph, Node, Op, Shape, checked_shape
 from halfstep.ir.names import node_name
 from halfstep.ir.opaque import Opaque
@@ -76,13 +76,13 @@ class GraphBuilder:
             if prod(sample) != prod(held := self.shapes[x.node]):
                 raise Unsupported
             if sample != held and (x.node, sample) not in self._reshapes:
-                op = arrays.Reshape(sample, 1, len(held))
+                op = reshaping.Reshape(sample, 1, len(held))
                 self._reshapes[x.node, sample] = self.add(op, [x.node], name=f"{x.node}_reshaped")
             return self._reshapes.get((x.node, sample), x.node)
         rows = x.reshape(-1, *sample)
         if not (rows[1:] == rows[0]).all():
             raise Unsupported
-        return self.add(general.Constant(sample), [next(iter(self._inputs))], {"value": rows[0]})
+        return self.add(arithmetic.Constant(sample), [next(iter(self._inputs))], {"value": rows[0]})
 
     def add(
         self, op: Op, inputs: Sequence[str], tensors: Mapping[str, Any] = {}, name: str = ""
@@ -121,7 +121,7 @@ class GraphBuilder:
             return self.reshape(x, shape)
         sample = self.sample(x.shape, *(axis for axis, old in enumerate(order) if axis != old))
         first = len(order) - len(sample)
-        op = arrays.Permute(tuple(axis - first for axis in order[first:]))
+        op = reshaping.Permute(tuple(axis - first for axis in order[first:]))
         return Value(self.add(op, [self.node(x, sample)]), shape)
 
     def narrow(self, x: Operand, axis: int, start: int, stop: int, step: int = 1) -> Operand:
@@ -132,7 +132,7 @@ class GraphBuilder:
             return x
         if not kept or step < 0:
             raise Unsupported
-        return self._along(x, axis, lambda at: general.Narrow(at, kept.start, kept.stop, step))
+        return self._along(x, axis, lambda at: reshaping.Narrow(at, kept.start, kept.stop, step))
 
     def concat(self, parts: Sequence[Operand], axis: int) -> Operand:
         parts = [x for x in parts if 0 not in x.shape]
@@ -153,7 +153,7 @@ class GraphBuilder:
             return np.broadcast_to(x, shape)
         sample = self.sample(shape)
         source = self.node(x, x.shape[-len(sample) :])
-        return Value(self.add(general.Expand((1, *sample)), [source]), shape)
+        return Value(self.add(reshaping.Expand((1, *sample)), [source]), shape)
 
     def pad(self, x: Operand, sides: Sequence[ops.Pair], mode: Any, value: float = 0.0) -> Operand:
         """`sides` are before and after each of the last axes. Negative ones cut."""
@@ -170,7 +170,7 @@ class GraphBuilder:
             mode not in ("reflect", "replicate") or len(sample) not in (2, 3) or padded[0] < -2
         ):
             raise Unsupported
-        op = general.Pad(tuple([(0, 0), *added][-count:]), mode, value)
+        op = reshaping.Pad(tuple([(0, 0), *added][-count:]), mode, value)
         return self._result(self.add(op, [self.node(x, sample)]), len(x.shape))
 
     # Element by element
@@ -182,7 +182,7 @@ class GraphBuilder:
     def affine(self, x: Operand, scale: float = 1.0, shift: float = 0.0) -> Operand:
         if np.float32(scale) == 1 and shift == 0:
             return x
-        return self.apply(arrays.Power(1.0, float(scale), float(shift)), x)
+        return self.apply(arithmetic.Power(1.0, float(scale), float(shift)), x)
 
     def clamp(self, x: Operand, low: Operand | None, high: Operand | None) -> Operand:
         if _number(low) == 0 and _number(high) == 6:
@@ -220,7 +220,7 @@ class GraphBuilder:
             operation, constant = "product", 1 / constant.astype(np.float64)
         number, scales = _number(constant), operation == "product"
         if number is not None and operation == "power":
-            return self.apply(arrays.Power(number), x)
+            return self.apply(arithmetic.Power(number), x)
         if number == 0 and operation == "max":
             return self.apply(ops.Activation("relu"), x)
         if operation not in ("sum", "product") or not np.isfinite(constant).all():
@@ -232,7 +232,7 @@ class GraphBuilder:
         if prod(size) != constant.size or (self.batch > 1 and long[0] == 0):
             return None
         axis = long[0] + len(self.sample(x.shape)) + 1 - len(x.shape)
-        op, key = arrays.Scale(size, axis, scales, not scales), "factor" if scales else "bias"
+        op, key = arithmetic.Scale(size, axis, scales, not scales), "factor" if scales else "bias"
         source = self.node(x, self._as_map(x.shape))
         return Value(self.add(op, [source], {key: constant.reshape(size)}), x.shape)
 
@@ -246,7 +246,9 @@ class GraphBuilder:
         if not (axes := [axis for axis in axes if x.shape[axis] > 1]):
             return x
         return self._along(
-            x, axes[0], lambda at: general.Reduce(function, tuple(a + at - axes[0] for a in axes))
+            x,
+            axes[0],
+            lambda at: arithmetic.Reduce(function, tuple(a + at - axes[0] for a in axes)),
         )
 
     def softmax(self, x: Operand, axis: int, log: bool = False) -> Value:
@@ -256,7 +258,7 @@ class GraphBuilder:
         """Over the last axes, which have `size`. The weight and the bias may be None."""
         source = self.node(x, self.sample(x.shape, len(x.shape) - len(size)))
         tensors = {"weight": _or(weight, size, 1), "bias": _or(bias, size, 0)}
-        return Value(self.add(general.LayerNorm(size, eps), [source], tensors), x.shape)
+        return Value(self.add(arithmetic.LayerNorm(size, eps), [source], tensors), x.shape)
 
     def batch_norm(self, x: Operand, statistics: Sequence[Any], eps: float) -> Operand:
         """Along axis 1, given the weight or None, the bias or None, the mean and the variance."""
@@ -272,7 +274,7 @@ class GraphBuilder:
         return self._on_channels(op, x, dict(tensors))
 
     def group_norm(self, x: Operand, groups: int, weight: Any, bias: Any, eps: float) -> Operand:
-        normalized = self._on_channels(general.GroupNorm(groups, eps), x)
+        normalized = self._on_channels(arithmetic.GroupNorm(groups, eps), x)
         return self.scale_channels(normalized, weight, bias)
 
     def scale_channels(self, x: Operand, factor: Operand | None, bias: Operand | None) -> Operand:
@@ -286,7 +288,9 @@ class GraphBuilder:
         """With one slope, or one for each channel."""
         if (number := _number(slope)) is not None:
             return self.apply(ops.Activation("leaky", number), x)
-        return self._on_channels(arrays.PRelu(), x, {"slope": self.reshape(slope, x.shape[1:2])})
+        return self._on_channels(
+            arithmetic.PRelu(), x, {"slope": self.reshape(slope, x.shape[1:2])}
+        )
 
     # Matrix products
 
@@ -299,7 +303,7 @@ class GraphBuilder:
             return sums if bias is None else self.eltwise("sum", sums, bias)
         sample, shape = self.sample(x.shape, len(x.shape) - 1), (*x.shape[:-1], len(weight))
         if len(sample) > 1:
-            op: Op = arrays.Dense(len(weight), len(sample), bias is not None)
+            op: Op = arithmetic.Dense(len(weight), len(sample), bias is not None)
             tensors = {"weight": weight, "bias": bias}
         else:
             held = self.shapes[x.node] if isinstance(x, Value) else ()
@@ -318,7 +322,7 @@ class GraphBuilder:
             sums = self.matmul(self.reshape(left, (1, *left.shape)), right)
             return self.reshape(sums, (*sums.shape[:-2], sums.shape[-1]))
         stack, inputs = self._stacked(left, right)
-        return self._result(self.add(general.MatMul(), inputs), len(stack) + 2)
+        return self._result(self.add(arithmetic.MatMul(), inputs), len(stack) + 2)
 
     def attention(
         self, query: Operand, key: Operand, value: Operand, scale: float, mask: Operand | None
@@ -328,7 +332,7 @@ class GraphBuilder:
         if mask is not None:
             rank = len(self.shapes[inputs[0]])
             inputs.append(self.node(mask, self._with_rank(mask, len(stack) + 2).shape[-rank:]))
-        return self._result(self.add(general.Attention(float(scale)), inputs), len(stack) + 2)
+        return self._result(self.add(arithmetic.Attention(float(scale)), inputs), len(stack) + 2)
 
     def _stacked(self, *matrices: Operand) -> tuple[Shape, list[str]]:
         """The axes before the last two, and nodes in which all have them in full."""
@@ -381,7 +385,7 @@ class GraphBuilder:
             x, top, left = self.pad(x, [(top, bottom), (left, right)], "constant"), 0, 0
         return self.on_map(replace(op, padding=(0, below, 0, beside), border=(top, left)), x)
 
-    def resize(self, op: general.Resize, x: Operand) -> Operand:
+    def resize(self, op: maps.Resize, x: Operand) -> Operand:
         if len(x.shape) != 4:
             raise Unsupported
         (height, width), size = x.shape[2:], op.shape([x.shape[1:]])[1:]

@@ -3,10 +3,10 @@
 from dataclasses import replace
 from math import prod
 
-from halfstep.ir.arrays import Permute, Reshape
 from halfstep.ir.graph import Graph, Node, Op, ShapeError
 from halfstep.ir.heads import Grid, Head, Region, Yolo, heads_of
 from halfstep.ir.ops import Concat, Conv, GlobalPool, Linear, Pool, SameShape, Softmax
+from halfstep.ir.reshaping import Permute, Reshape
 from halfstep.ir.ssd import MultiBoxLoss, Ssd
 
 

@@ -7,8 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from halfstep.ir.arrays import CountedBatchNorm, Dense, Power, Scale
-from halfstep.ir.general import LayerNorm
+from halfstep.ir.arithmetic import CountedBatchNorm, Dense, LayerNorm, Power, Scale
 from halfstep.ir.graph import Graph, Node, Op, Shape
 from halfstep.ir.losses import targets_of
 from halfstep.ir.ops import (

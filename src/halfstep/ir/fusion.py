@@ -8,8 +8,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from math import prod
 
-from halfstep.ir.arrays import PRelu, Reshape
-from halfstep.ir.general import Expand, Pad, Reduce
+from halfstep.ir.arithmetic import PRelu, Reduce
 from halfstep.ir.graph import Graph, Op, Shape
 from halfstep.ir.ops import (
     LINEAR,
@@ -21,6 +20,7 @@ from halfstep.ir.ops import (
     Pool,
     activation_of,
 )
+from halfstep.ir.reshaping import Expand, Pad, Reshape
 from halfstep.ir.schedule import Schedule, ScheduleStep
 
 MayFuse = Callable[[ScheduleStep, ScheduleStep], bool]

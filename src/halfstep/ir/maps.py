@@ -1,4 +1,4 @@
-"""Transposed convolution, and the rarer layers of Darknet and Caffe, on feature maps."""
+"""Transposed convolution, resizing, and the rarer layers of Darknet and Caffe, on feature maps."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -52,6 +52,24 @@ class Deconv(Op):
 
     def macs(self, inputs: Sequence[Shape]) -> int:
         return prod(inputs[0]) * self.filters // self.groups * prod(self.kernel)
+
+
+@dataclass(frozen=True)
+class Resize(Op):
+    """Of a feature map, by `factors` or else to `size`."""
+
+    mode: Literal["nearest", "bilinear"]
+    size: Pair = (1, 1)
+    factors: tuple[float, float] | None = None
+    align_corners: bool = False
+
+    channelwise = True
+
+    def shape(self, inputs: Sequence[Shape]) -> Shape:
+        channels, height, width = inputs[0]
+        if self.factors is None:
+            return (channels, *self.size)
+        return (channels, int(height * self.factors[0]), int(width * self.factors[1]))
 
 
 @dataclass(frozen=True)

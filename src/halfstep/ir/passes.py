@@ -11,12 +11,22 @@ from typing import Any
 import numpy as np
 
 from halfstep.ir import ops
-from halfstep.ir.arrays import Dense, Permute, Power, Reshape, Scale
+from halfstep.ir.arithmetic import (
+    Attention,
+    Constant,
+    Dense,
+    LayerNorm,
+    MatMul,
+    Power,
+    Reduce,
+    Scale,
+    Unary,
+)
 from halfstep.ir.folding import Array, fold_factors, fuse_activations, fuse_batch_norm
-from halfstep.ir.general import Attention, Constant, LayerNorm, MatMul, Pad, Reduce, Unary
 from halfstep.ir.graph import Graph, Node
 from halfstep.ir.maps import ShuffleChannels
 from halfstep.ir.ops import Activation, Add, Conv, Eltwise, Softmax
+from halfstep.ir.reshaping import Pad, Permute, Reshape
 from halfstep.ir.rewriter import Pass, Pattern, Rewriter, Tensors, either, near, node, on, scaled
 
 MASKED = np.float32(-1e30)

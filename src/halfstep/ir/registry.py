@@ -2,12 +2,12 @@
 
 from dataclasses import is_dataclass
 
-from halfstep.ir import arrays, decoded, general, heads, losses, maps, ops, ssd
+from halfstep.ir import arithmetic, decoded, heads, losses, maps, ops, reshaping, ssd
 from halfstep.ir.graph import Op
 
 OPERATIONS: dict[str, type[Op]] = {
     name: member
-    for module in (ops, arrays, general, losses, maps, heads, ssd, decoded)
+    for module in (ops, arithmetic, reshaping, losses, maps, heads, ssd, decoded)
     for name, member in vars(module).items()
     if isinstance(member, type) and issubclass(member, Op) and is_dataclass(member)
     if member is not heads.Head

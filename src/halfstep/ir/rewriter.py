@@ -9,7 +9,7 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from halfstep.ir.arrays import Power
+from halfstep.ir.arithmetic import Power
 from halfstep.ir.graph import Graph, Node, Op
 from halfstep.ir.names import node_name
 from halfstep.ir.ops import Add, Eltwise

@@ -27,7 +27,7 @@ from halfstep.policy import Policy
 from halfstep.precision.layers import find_layers
 from halfstep.precision.planner import asked_settings
 from halfstep.quantize.annotate import assign_types, quantize
-from halfstep.quantize.calibration import Calibration, calibration_of, check_normalization
+from halfstep.quantize.calibration_table import Calibration, calibration_of, check_normalization
 from halfstep.replaced_files import Keeper
 
 

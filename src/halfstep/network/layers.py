@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from halfstep.ir import arrays, maps, ops
+from halfstep.ir import arithmetic, maps, ops
 from halfstep.ir.graph import Op, Shape
 from halfstep.kernels.cpu import fused_bn_act
 from halfstep.kernels.cpu.pool import Pooling
@@ -154,9 +154,9 @@ class Deconv(NodeModule):
 
 
 class CountedBatchNorm(NodeModule):
-    op: arrays.CountedBatchNorm
+    op: arithmetic.CountedBatchNorm
 
-    def __init__(self, op: arrays.CountedBatchNorm, shapes: Sequence[Shape]) -> None:
+    def __init__(self, op: arithmetic.CountedBatchNorm, shapes: Sequence[Shape]) -> None:
         super().__init__(op)
         self.layer_kind = "BatchNorm"
         self.norm = _Statistics(shapes[0][0], op.affine)
@@ -199,7 +199,7 @@ _MODULES: dict[type[Op], type[NodeModule]] = {
     ops.Conv: Conv,
     ops.Linear: Linear,
     maps.Deconv: Deconv,
-    arrays.CountedBatchNorm: CountedBatchNorm,
+    arithmetic.CountedBatchNorm: CountedBatchNorm,
 }
 
 

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from halfstep.detection.decode import head_output
 from halfstep.errors import HalfstepError
-from halfstep.ir import arrays, decoded, general, heads, losses, maps, ops, ssd
+from halfstep.ir import arithmetic, decoded, heads, losses, maps, ops, reshaping, ssd
 from halfstep.ir.graph import Op
 from halfstep.ir.opaque import Opaque
 from halfstep.network import ssd as on_priors
@@ -168,7 +168,7 @@ def shuffle_channels(op: maps.ShuffleChannels, x: Tensor) -> Tensor:
     return in_layout_of(x, x.unflatten(1, (op.groups, -1)).transpose(1, 2).flatten(1, 2))
 
 
-def resize(op: general.Resize, x: Tensor) -> Tensor:
+def resize(op: maps.Resize, x: Tensor) -> Tensor:
     size = None if op.factors else op.size
     return F.interpolate(x, size, op.factors, op.mode, op.align_corners or None)
 
@@ -236,30 +236,30 @@ def softmax(op: ops.Softmax, x: Tensor) -> Tensor:
     return function(wide.reshape(x.shape[0], op.groups, -1) / op.temperature, 2).reshape(x.shape)
 
 
-def piece(op: arrays.Slice, x: Tensor) -> Tensor:
+def piece(op: reshaping.Slice, x: Tensor) -> Tensor:
     span = op.span(x.shape[op.axis])
     return x.narrow(op.axis, span.start, len(span))
 
 
-def narrow(op: general.Narrow, x: Tensor) -> Tensor:
+def narrow(op: reshaping.Narrow, x: Tensor) -> Tensor:
     return x[(*[slice(None)] * op.axis, slice(op.start, op.stop, op.step))]
 
 
-def crop_like(op: arrays.CropLike, x: Tensor, model: Tensor) -> Tensor:
+def crop_like(op: reshaping.CropLike, x: Tensor, model: Tensor) -> Tensor:
     for axis, offset in enumerate(op.offsets, start=-len(op.offsets)):
         x = x.narrow(axis, offset, model.shape[axis])
     return x
 
 
-def pad(op: general.Pad, x: Tensor) -> Tensor:
+def pad(op: reshaping.Pad, x: Tensor) -> Tensor:
     return F.pad(x, [size for pair in reversed(op.sides) for size in pair], op.mode, op.value)
 
 
-def reduced(op: general.Reduce, x: Tensor) -> Tensor:
+def reduced(op: arithmetic.Reduce, x: Tensor) -> Tensor:
     return _REDUCTIONS[op.function](x, op.axes, keepdim=True)
 
 
-def dense(op: arrays.Dense, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+def dense(op: arithmetic.Dense, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     weight = weight.T if op.transposed else weight
     # In FP32, since PyTorch's 16-bit matmuls are many times slower on most CPUs.
     wide = x.flatten(op.axis).to(weight.dtype) if x.is_cpu else x.flatten(op.axis)
@@ -268,7 +268,7 @@ def dense(op: arrays.Dense, x: Tensor, weight: Tensor, bias: Tensor | None = Non
 
 
 def scale(
-    op: arrays.Scale, x: Tensor, factor: Tensor | None = None, bias: Tensor | None = None
+    op: arithmetic.Scale, x: Tensor, factor: Tensor | None = None, bias: Tensor | None = None
 ) -> Tensor:
     x = x if factor is None else x * lined_up(factor, x, op.axis)
     return x if bias is None else x + lined_up(bias, x, op.axis)
@@ -307,31 +307,33 @@ REFERENCE: dict[type[Op], Callable[..., Tensor]] = {
     maps.SpaceToDepth: space_to_depth,
     maps.DepthToSpace: depth_to_space,
     maps.Crop: crop,
-    arrays.Reshape: lambda op, x: x.reshape(op.applied_to(tuple(x.shape))),
-    arrays.Permute: lambda op, x: x.permute(op.axes(x.dim() - 1)),
-    arrays.Slice: piece,
-    arrays.CropLike: crop_like,
-    arrays.Dense: dense,
-    arrays.Scale: scale,
-    arrays.PRelu: lambda _, x, slope: F.prelu(x, slope.to(x.dtype)),
-    arrays.Elu: lambda op, x: op.gain * F.elu(x, op.alpha),
-    arrays.Power: lambda op, x: ((op.shift + op.scale * at_least_fp32(x)) ** op.power).to(x.dtype),
-    arrays.Detach: lambda _, x: x.detach(),
-    general.Unary: lambda op, x: getattr(torch, op.function)(x),
-    general.Reduce: reduced,
-    general.MatMul: lambda _, left, right: left @ right,
-    general.Attention: lambda op, q, k, v, mask=None: F.scaled_dot_product_attention(
+    reshaping.Reshape: lambda op, x: x.reshape(op.applied_to(tuple(x.shape))),
+    reshaping.Permute: lambda op, x: x.permute(op.axes(x.dim() - 1)),
+    reshaping.Slice: piece,
+    reshaping.CropLike: crop_like,
+    arithmetic.Dense: dense,
+    arithmetic.Scale: scale,
+    arithmetic.PRelu: lambda _, x, slope: F.prelu(x, slope.to(x.dtype)),
+    arithmetic.Elu: lambda op, x: op.gain * F.elu(x, op.alpha),
+    arithmetic.Power: lambda op, x: ((op.shift + op.scale * at_least_fp32(x)) ** op.power).to(
+        x.dtype
+    ),
+    arithmetic.Detach: lambda _, x: x.detach(),
+    arithmetic.Unary: lambda op, x: getattr(torch, op.function)(x),
+    arithmetic.Reduce: reduced,
+    arithmetic.MatMul: lambda _, left, right: left @ right,
+    arithmetic.Attention: lambda op, q, k, v, mask=None: F.scaled_dot_product_attention(
         q, k, v, mask, scale=op.scale
     ),
-    general.Constant: lambda op, x, value: value.expand(len(x), *op.size),
-    general.Narrow: narrow,
-    general.Expand: lambda op, x: x.expand(*map(max, op.sizes, x.shape)),
-    general.Pad: pad,
-    general.Resize: resize,
-    general.LayerNorm: lambda op, x, weight, bias: F.layer_norm(
+    arithmetic.Constant: lambda op, x, value: value.expand(len(x), *op.size),
+    reshaping.Narrow: narrow,
+    reshaping.Expand: lambda op, x: x.expand(*map(max, op.sizes, x.shape)),
+    reshaping.Pad: pad,
+    maps.Resize: resize,
+    arithmetic.LayerNorm: lambda op, x, weight, bias: F.layer_norm(
         x.to(weight.dtype), op.size, weight, bias, op.eps
     ).to(x.dtype),
-    general.GroupNorm: lambda op, x: F.group_norm(x, op.groups, eps=op.eps),
+    arithmetic.GroupNorm: lambda op, x: F.group_norm(x, op.groups, eps=op.eps),
     ssd.Normalize: on_priors.normalize,
     ssd.PriorBox: on_priors.priors,
     ssd.JoinPriors: lambda _, *inputs: torch.cat(inputs, 2),

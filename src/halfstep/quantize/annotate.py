@@ -10,7 +10,7 @@ from halfstep.formats.model import layer_of
 from halfstep.ir.graph import Graph
 from halfstep.ir.ops import activation_of
 from halfstep.ir.precision import NodePrecision, QuantParams
-from halfstep.quantize.calibration import Calibration, equalized, has_int8_weights, keys_of
+from halfstep.quantize.calibration_table import Calibration, equalized, has_int8_weights, keys_of
 from halfstep.quantize.rounding import CLAMPS, quant_params, quantize_weights
 
 Precisions = dict[str, NodePrecision]

@@ -12,7 +12,12 @@ from torch import Tensor
 from halfstep.errors import HalfstepError
 from halfstep.ir.graph import Graph
 from halfstep.ir.ops import LINEAR, Activation, activation_of
-from halfstep.quantize.calibration import Calibration, LayerCalibration, has_int8_weights, weight_of
+from halfstep.quantize.calibration_table import (
+    Calibration,
+    LayerCalibration,
+    has_int8_weights,
+    weight_of,
+)
 from halfstep.quantize.equalization import channel_sizes, factors_for
 from halfstep.quantize.ranges import least_error, min_max, percentile
 from halfstep.quantize.statistics import FoldedNetwork, Statistics, channel_statistics

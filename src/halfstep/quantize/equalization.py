@@ -15,7 +15,7 @@ from torch import Tensor
 from halfstep.ir import ops
 from halfstep.ir.graph import Graph, Node, Shape
 from halfstep.ir.ssd import PriorBox
-from halfstep.quantize.calibration import has_int8_weights
+from halfstep.quantize.calibration_table import has_int8_weights
 from halfstep.quantize.statistics import ChannelStatistics
 
 _HOMOGENEOUS = ("linear", "relu", "leaky", "ramp")

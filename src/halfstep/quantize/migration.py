@@ -8,11 +8,11 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from halfstep.ir import ops
-from halfstep.ir.arrays import Reshape
 from halfstep.ir.folding import fuse_activations, fuse_batch_norm
 from halfstep.ir.graph import Graph
+from halfstep.ir.reshaping import Reshape
 from halfstep.quantize.annotate import output_layers
-from halfstep.quantize.calibration import Calibration
+from halfstep.quantize.calibration_table import Calibration
 
 PASSES = (fuse_batch_norm, fuse_activations("relu", "relu6", "leaky", "logistic", "swish", "mish"))
 

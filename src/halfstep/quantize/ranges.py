@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 import torch
 from torch import Tensor
 
-from halfstep.quantize.calibration import Range
+from halfstep.quantize.calibration_table import Range
 from halfstep.quantize.statistics import (
     FoldedNetwork,
     Statistics,

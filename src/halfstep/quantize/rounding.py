@@ -7,7 +7,7 @@ from torch import Tensor
 from halfstep.ir.graph import Op
 from halfstep.ir.ops import Conv
 from halfstep.ir.precision import QuantizedTensor, QuantParams
-from halfstep.quantize.calibration import Range, by_input_channel
+from halfstep.quantize.calibration_table import Range, by_input_channel
 
 _TINY = 1e-12
 _LARGEST_BIAS = 2**30

@@ -19,7 +19,7 @@ from halfstep.errors import HalfstepError
 from halfstep.ir import ops
 from halfstep.ir.graph import Graph
 from halfstep.ir.heads import heads_of
-from halfstep.quantize.calibration import Range
+from halfstep.quantize.calibration_table import Range
 from halfstep.quantize.rounding import CLAMPS
 
 _PLAUSIBLE = 0.005

@@ -22,7 +22,7 @@ from halfstep.precision.capabilities import Capabilities
 from halfstep.precision.layers import find_layers
 from halfstep.precision.planner import make_plan
 from halfstep.quantize.annotate import quantize
-from halfstep.quantize.calibration import keys_of
+from halfstep.quantize.calibration_table import keys_of
 from halfstep.quantize.rounding import dequantized, fake_quantize
 from halfstep.quantize.statistics import values_and_gradients
 

@@ -9,7 +9,7 @@ import torch
 
 import halfstep
 from halfstep.formats.caffe.caffemodel import read_caffemodel
-from halfstep.ir.arrays import CountedBatchNorm, Scale
+from halfstep.ir.arithmetic import CountedBatchNorm, Scale
 from halfstep.ir.folding import fold_batchnorm
 from halfstep.ir.fusion import fuse_epilogues
 from halfstep.ir.schedule import schedule

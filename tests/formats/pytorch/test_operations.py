@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from torch import nn
 
 import halfstep
-from tests.deployment.files import assert_near, run
 from tests.engine.convnets import Between, Odd, trained
+from tests.formats.onnx.files import assert_near, run
 
 UNARY = [
     "abs",

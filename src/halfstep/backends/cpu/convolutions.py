@@ -11,7 +11,7 @@ from halfstep.backends.cpu.assembler import image, pitch
 from halfstep.backends.cpu.packing import PackedConv, Tensors
 from halfstep.backends.cpu.site import CHANNELS_LAST, Site
 from halfstep.backends.cpu.views import FP32, Order, View
-from halfstep.ir import arrays, ops
+from halfstep.ir import arithmetic, ops
 from halfstep.ir.schedule import ScheduleStep
 from halfstep.kernels.native import abi
 from halfstep.kernels.native.abi import Algorithm, Operation
@@ -75,7 +75,7 @@ def _stage(
 def _operand(at: Site, call: abi.Conv) -> tuple[View, Order]:
     """The input as the kernel takes it, and an order of its axes that ends in the channels."""
     op, x = at.step.node.op, at.x
-    if isinstance(op, arrays.Dense):
+    if isinstance(op, arithmetic.Dense):
         x, channels = at.code.reshaped(x, (*x.shape[: op.axis], prod(x.shape[op.axis :]))), op.axis
     elif isinstance(op, ops.Linear) and len(x.shape) != 4:
         return at.code.reshaped(x, (x.shape[0], prod(x.shape[1:]), 1, 1)), CHANNELS_LAST

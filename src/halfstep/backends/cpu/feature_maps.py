@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike, NDArray
 from halfstep.backends.cpu.assembler import image
 from halfstep.backends.cpu.site import CHANNELS_LAST, Site
 from halfstep.backends.cpu.views import View
-from halfstep.ir import general, ops
+from halfstep.ir import maps, ops, reshaping
 from halfstep.kernels.native import abi
 from halfstep.kernels.native.abi import Operation
 
@@ -34,7 +34,7 @@ def upsample(op: ops.Upsample, at: Site) -> View | None:
     return _resample(at, places) if op.scale == 1 else None
 
 
-def resize(op: general.Resize, at: Site) -> View:
+def resize(op: maps.Resize, at: Site) -> View:
     """In FP32, as PyTorch computes the places, since rounding decides which pixel is nearest."""
     places = []
     exact: NDArray[Any]
@@ -55,7 +55,7 @@ def resize(op: general.Resize, at: Site) -> View:
     return _resample(at, places)
 
 
-def pad(op: general.Pad, at: Site) -> View | None:
+def pad(op: reshaping.Pad, at: Site) -> View | None:
     if min(min(pair) for pair in op.sides) < 0 or len(op.sides) >= len(at.shape):
         return None
     if op.mode == "constant":

@@ -8,7 +8,7 @@ from halfstep.backends.cpu import feature_maps
 from halfstep.backends.cpu.placement import RESHAPES, cut
 from halfstep.backends.cpu.site import Site
 from halfstep.backends.cpu.views import View
-from halfstep.ir import arrays, general, maps, ops
+from halfstep.ir import arithmetic, maps, ops, reshaping
 from halfstep.ir.folding import factor_and_shift
 from halfstep.ir.graph import Op
 from halfstep.kernels.native import abi
@@ -62,11 +62,11 @@ def _lined_up(part: View, at: Site, axis: int) -> View:
     return part.split((*part.shape, *[1] * (len(at.shape) - axis - len(part.shape))))
 
 
-def _scale(op: arrays.Scale, at: Site) -> View | None:
+def _scale(op: arithmetic.Scale, at: Site) -> View | None:
     return _affine(at, at.tensors.get("factor", 1.0), at.tensors.get("bias"), op.axis)
 
 
-def _batch_norm(op: ops.BatchNorm | arrays.CountedBatchNorm, at: Site) -> View | None:
+def _batch_norm(op: ops.BatchNorm | arithmetic.CountedBatchNorm, at: Site) -> View | None:
     return _affine(at, *factor_and_shift(op, at.tensors), axis=1)
 
 
@@ -75,7 +75,7 @@ def _affine(at: Site, factor: Any, shift: Any, axis: int = 0) -> View | None:
     return at.compute(at.x, Function.PRODUCT, _lined_up(at.code.constant(factor), at, axis), addend)
 
 
-def _power(op: arrays.Power, at: Site) -> View | None:
+def _power(op: arithmetic.Power, at: Site) -> View | None:
     if op.power == 1:
         return _affine(at, op.scale, op.shift or None)
     x, number = at.x, at.code.constant
@@ -90,7 +90,7 @@ def _power(op: arrays.Power, at: Site) -> View | None:
     return at.compute(x, Function.POWER, number(op.power))
 
 
-def _unary(op: general.Unary, at: Site) -> View | None:
+def _unary(op: arithmetic.Unary, at: Site) -> View | None:
     if op.function == "neg":
         return _affine(at, -1.0, None)
     if op.function == "reciprocal":
@@ -117,7 +117,7 @@ def _softmax(op: ops.Softmax, at: Site) -> View:
     return out.split(at.shape)
 
 
-def _layer_norm(op: general.LayerNorm, at: Site) -> View:
+def _layer_norm(op: arithmetic.LayerNorm, at: Site) -> View:
     rank, inner = len(at.shape), len(op.size)
     rows = (*at.shape[:-inner], prod(op.size))
     order = (*(axis for axis in at.x.order if axis < rank - inner), *range(rank - inner, rank))
@@ -130,7 +130,7 @@ def _layer_norm(op: general.LayerNorm, at: Site) -> View:
     return out
 
 
-def _group_norm(op: general.GroupNorm, at: Site) -> View | None:
+def _group_norm(op: arithmetic.GroupNorm, at: Site) -> View | None:
     """Channel by channel first, which fills vectors however few channels a group has."""
     code, (batch, channels, *sides) = at.code, at.shape
     each, grouped = (batch, channels, *[1] * len(sides)), (batch, op.groups, channels // op.groups)
@@ -148,7 +148,7 @@ def _group_norm(op: general.GroupNorm, at: Site) -> View | None:
     return at.compute(at.x, Function.PRODUCT, factor, shift)
 
 
-def _matmul(op: general.MatMul, at: Site) -> View:
+def _matmul(op: arithmetic.MatMul, at: Site) -> View:
     left, right = at.inputs
     out = at.result(tuple(range(len(at.shape))))
     views = {"output": out, "left": left, "right": right}
@@ -160,7 +160,7 @@ def _matmul(op: general.MatMul, at: Site) -> View:
     return out
 
 
-def _attention(op: general.Attention, at: Site) -> View:
+def _attention(op: arithmetic.Attention, at: Site) -> View:
     views = dict(zip(("query", "key", "value", "mask"), at.inputs, strict=False))
     if "mask" in views:
         views["mask"] = views["mask"].expand((*at.shape[:-1], views["key"].shape[-2]))
@@ -174,9 +174,9 @@ Row = Callable[[Any, Site], View | None]
 
 VIEWS: dict[type[Op], Row] = {
     **dict.fromkeys(RESHAPES, lambda _, at: at.code.reshaped(at.x, at.shape)),
-    **dict.fromkeys((general.Narrow, arrays.Slice), _narrow),
-    arrays.Permute: lambda op, at: at.x.permute(op.axes(len(at.shape) - 1)),
-    general.Expand: lambda _, at: at.x.expand(at.shape),
+    **dict.fromkeys((reshaping.Narrow, reshaping.Slice), _narrow),
+    reshaping.Permute: lambda op, at: at.x.permute(op.axes(len(at.shape) - 1)),
+    reshaping.Expand: lambda _, at: at.x.expand(at.shape),
     maps.ShuffleChannels: _shuffle,
     ops.Concat: _concatenate,
 }
@@ -186,31 +186,31 @@ ELEMENTWISE: dict[type[Op], Row] = {
     ops.Activation: lambda _, at: at.compute(at.x),
     ops.Add: _add,
     ops.Eltwise: _eltwise,
-    **dict.fromkeys((ops.BatchNorm, arrays.CountedBatchNorm), _batch_norm),
-    arrays.Scale: _scale,
-    arrays.PRelu: lambda _, at: at.compute(
+    **dict.fromkeys((ops.BatchNorm, arithmetic.CountedBatchNorm), _batch_norm),
+    arithmetic.Scale: _scale,
+    arithmetic.PRelu: lambda _, at: at.compute(
         at.x, Function.PRELU, _lined_up(at.code.constant(at.tensors["slope"]), at, 1)
     ),
-    arrays.Power: _power,
-    general.Unary: _unary,
-    general.GroupNorm: _group_norm,
+    arithmetic.Power: _power,
+    arithmetic.Unary: _unary,
+    arithmetic.GroupNorm: _group_norm,
 }
 """Operations whose last call can apply an activation."""
 
 NATIVE: dict[type[Op], Row] = {
     **VIEWS,
     **ELEMENTWISE,
-    general.Constant: lambda _, at: at.code.constant(at.tensors["value"]).expand(at.shape),
-    general.Reduce: lambda op, at: _reduce(op.function, at),
+    arithmetic.Constant: lambda _, at: at.code.constant(at.tensors["value"]).expand(at.shape),
+    arithmetic.Reduce: lambda op, at: _reduce(op.function, at),
     ops.GlobalPool: lambda op, at: _reduce(op.mode, at),
     ops.Softmax: _softmax,
-    general.LayerNorm: _layer_norm,
-    general.MatMul: _matmul,
-    general.Attention: _attention,
+    arithmetic.LayerNorm: _layer_norm,
+    arithmetic.MatMul: _matmul,
+    arithmetic.Attention: _attention,
     ops.Pool: feature_maps.pool,
     ops.Upsample: feature_maps.upsample,
-    general.Resize: feature_maps.resize,
-    general.Pad: feature_maps.pad,
+    maps.Resize: feature_maps.resize,
+    reshaping.Pad: feature_maps.pad,
 }
 """An operation without a row, or whose row gives None, is left to the fallback. Convolutions and
 linear layers come packed: see `convolutions`."""

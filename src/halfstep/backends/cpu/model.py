@@ -14,7 +14,7 @@ from halfstep.backends.cpu.lowering import VIEWS
 from halfstep.backends.cpu.packing import PackedConv, native_geometries, pack_weights
 from halfstep.backends.cpu.program import Array, CpuProgram, PackedModel, Visit
 from halfstep.backends.cpu.views import FP32
-from halfstep.ir import arrays, fusion, general, ops
+from halfstep.ir import arithmetic, fusion, ops
 from halfstep.ir.graph import Graph, Node, Op
 from halfstep.ir.opaque import Opaque
 from halfstep.ir.schedule import Schedule, schedule
@@ -140,7 +140,7 @@ def _storage(
         name, op = step.output, step.node.op
         if type(op) in VIEWS:
             types[name] = np.result_type(*(types[each] for each in step.node.inputs))
-        elif name in order.outputs or name not in body or isinstance(op, general.Constant):
+        elif name in order.outputs or name not in body or isinstance(op, arithmetic.Constant):
             types[name] = FP32
         else:
             types[name] = np.dtype(asked[name])
@@ -160,8 +160,8 @@ def _has_poles(op: Op) -> bool:
     match op:
         case ops.Eltwise(operation):
             return operation in ("quotient", "power")
-        case arrays.Power(power):
+        case arithmetic.Power(power):
             return power not in (1, 2, 3)
-        case general.LayerNorm(eps=eps) | general.GroupNorm(eps=eps):
+        case arithmetic.LayerNorm(eps=eps) | arithmetic.GroupNorm(eps=eps):
             return eps <= 0
-    return isinstance(op, general.Unary) and op.function in ("log", "reciprocal", "sqrt")
+    return isinstance(op, arithmetic.Unary) and op.function in ("log", "reciprocal", "sqrt")

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from halfstep.ir import ops
-from halfstep.ir.arrays import Dense
+from halfstep.ir.arithmetic import Dense
 from halfstep.ir.folding import factor_and_shift
 from halfstep.ir.graph import Graph, Op, Shape
 from halfstep.ir.maps import Deconv

@@ -8,19 +8,19 @@ import numpy as np
 
 from halfstep.backends.cpu.assembler import Assembler
 from halfstep.backends.cpu.views import Order, View, inverse
-from halfstep.ir import arrays, general, ops
+from halfstep.ir import ops, reshaping
 from halfstep.ir.graph import Op, Shape
 from halfstep.ir.schedule import ScheduleStep
 
-RESHAPES = (arrays.Reshape,)
+RESHAPES = (reshaping.Reshape,)
 
 
 def cut(op: Op, shape: Shape) -> tuple[int, range] | None:
     """The axis and the part of it, for an operation that takes a part of its first input."""
     match op:
-        case general.Narrow(axis):
+        case reshaping.Narrow(axis):
             return axis, range(shape[axis])[op.start : op.stop : op.step]
-        case arrays.Slice(axis):
+        case reshaping.Slice(axis):
             return axis, op.span(shape[axis])
         case ops.Concat(parts, part) if parts > 1:
             return 1, range(part * shape[1] // parts, (part + 1) * shape[1] // parts)
@@ -71,7 +71,7 @@ class Placement:
             elif isinstance(op, RESHAPES) and (seen := own.reshape(self._shapes[step.output])):
                 outer = self._inside(step.output, seen.order)
                 found = outer and outer.reshape(shape)
-            elif isinstance(op, arrays.Permute):
+            elif isinstance(op, reshaping.Permute):
                 axes = op.axes(len(shape) - 1)
                 outer = self._inside(step.output, own.permute(axes).order)
                 found = outer and outer.permute(inverse(axes))

@@ -8,7 +8,7 @@ from halfstep.errors import HalfstepError
 from halfstep.formats.caffe import schema
 from halfstep.formats.caffe.schema import Message
 from halfstep.formats.caffe.text import Text
-from halfstep.ir.arrays import Detach
+from halfstep.ir.arithmetic import Detach
 from halfstep.ir.graph import Node, Op, Shape, ShapeError, checked_shape, describe
 from halfstep.ir.names import node_name
 from halfstep.recipe import Distribution, Fan, Filler

@@ -21,7 +21,7 @@ from halfstep.formats.caffe.parameters import read_parameters
 from halfstep.formats.caffe.precision import read_policy
 from halfstep.formats.caffe.text import Text
 from halfstep.formats.model import Definition
-from halfstep.ir.arrays import Detach
+from halfstep.ir.arithmetic import Detach
 from halfstep.ir.graph import Graph, Node, Shape, ShapeError, describe
 from halfstep.ir.heads import Head
 from halfstep.ir.losses import Criterion, CrossEntropy

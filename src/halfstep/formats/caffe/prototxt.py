@@ -26,7 +26,7 @@ from halfstep.formats.caffe.text import Text, read_prototxt
 from halfstep.formats.model import Model, ReadOptions, Weights
 from halfstep.formats.paths import suffix_of
 from halfstep.formats.size_limits import check_size_limits
-from halfstep.ir.arrays import CountedBatchNorm
+from halfstep.ir.arithmetic import CountedBatchNorm
 from halfstep.ir.graph import Shape, describe
 
 _PROTOTXT = {".prototxt", ".pbtxt", ".proto", ".protxt"}

@@ -5,7 +5,7 @@ from math import prod
 
 from halfstep.formats.caffe import schema
 from halfstep.formats.caffe.layer import MANY, Converter, LayerBuilder, Value
-from halfstep.ir import arrays, ops
+from halfstep.ir import ops, reshaping
 from halfstep.ir.graph import ShapeError, describe
 
 
@@ -27,7 +27,7 @@ def _slice(layer: LayerBuilder) -> list[Value]:
     cuts = tuple(settings.slice_point)
     if cuts and len(cuts) != parts - 1:
         layer.fail(f"it has {len(cuts)} slice_point for {parts} tops. Give {parts - 1}.")
-    pieces = [arrays.Slice(axis, part, parts, cuts) for part in range(parts)]
+    pieces = [reshaping.Slice(axis, part, parts, cuts) for part in range(parts)]
     try:
         sizes = [len(piece.span(layer.bottoms[0].shape[axis])) for piece in pieces]
     except ShapeError as error:
@@ -44,7 +44,7 @@ def _crop(layer: LayerBuilder) -> Value:
     offsets = tuple(settings.offset) or (0,)
     if len(offsets) not in (1, count):
         layer.fail(f"it has {len(offsets)} offsets for {count} axes. Give one, or one for each.")
-    op = arrays.CropLike(offsets * (count // len(offsets)))
+    op = reshaping.CropLike(offsets * (count // len(offsets)))
     return layer.add(op, batch=model.shape[0] if count == len(source.shape) else None)
 
 
@@ -54,7 +54,7 @@ def _flatten(layer: LayerBuilder) -> Value:
     if end < axis:
         layer.fail("its end_axis comes before its axis. Correct one of them.", "flatten_param")
     batch = None if axis else prod(layer.bottoms[0].shape[: end + 1])
-    return layer.add(arrays.Reshape((-1,), axis, end + 1 - axis), batch=batch)
+    return layer.add(reshaping.Reshape((-1,), axis, end + 1 - axis), batch=batch)
 
 
 def _reshape(layer: LayerBuilder) -> Value:
@@ -68,7 +68,7 @@ def _reshape(layer: LayerBuilder) -> Value:
             "reshape_param",
         )
     sizes = tuple(settings.shape.dim)
-    op = arrays.Reshape(sizes, axis, count, whole[0])
+    op = reshaping.Reshape(sizes, axis, count, whole[0])
     try:
         shape = op.applied_to(whole)
     except ShapeError as error:

@@ -16,9 +16,9 @@ from halfstep.formats.caffe.ssd_heads import read_detection_output, read_multibo
 from halfstep.formats.caffe.text import Text, find_file, read_message
 from halfstep.formats.lines import as_name
 from halfstep.formats.model import Definition
-from halfstep.ir.arrays import Permute, Reshape
 from halfstep.ir.graph import Node
 from halfstep.ir.ops import Activation, Concat, Identity, Softmax
+from halfstep.ir.reshaping import Permute, Reshape
 from halfstep.ir.ssd import JoinPriors, MultiBoxLoss, Normalize, PriorBox, Ssd
 from halfstep.recipe import Evaluation
 

@@ -8,7 +8,7 @@ from halfstep.formats.caffe import schema
 from halfstep.formats.caffe.layer import MANY, BlobSpec, Converter, LayerBuilder, Value
 from halfstep.formats.caffe.map_layers import weight_and_bias
 from halfstep.formats.caffe.schema import Message
-from halfstep.ir import arrays, ops
+from halfstep.ir import arithmetic, ops, reshaping
 from halfstep.ir.graph import Op, describe
 from halfstep.recipe import Filler
 
@@ -19,11 +19,11 @@ def _inner_product(layer: LayerBuilder) -> Value:
     settings = layer.spec.inner_product_param
     axis = _within_sample(layer, settings.axis)
     if axis > 1 or settings.transpose:
-        dense = arrays.Dense(settings.num_output, axis, settings.bias_term, settings.transpose)
+        dense = arithmetic.Dense(settings.num_output, axis, settings.bias_term, settings.transpose)
         return layer.add(dense, blobs=weight_and_bias(layer, settings, ""))
     linear = ops.Linear(settings.num_output, settings.bias_term)
     column = layer.add(linear, blobs=weight_and_bias(layer, settings, "linear."))
-    return layer.add(arrays.Reshape((-1,), 1, 3), [column])
+    return layer.add(reshaping.Reshape((-1,), 1, 3), [column])
 
 
 def _within_sample(layer: LayerBuilder, axis: int) -> int:
@@ -52,7 +52,7 @@ def _batch_norm(layer: LayerBuilder) -> Value:
         fillers["bias"] = layer.filler(settings, "bias_filler")
     blobs = [BlobSpec(f"norm.{name}", filler, tunable=False) for name, filler in fillers.items()]
     eps = max(settings.eps, _SMALLEST_NVCAFFE_EPS) if affine else settings.eps
-    op = arrays.CountedBatchNorm(eps, settings.moving_average_fraction, affine, statistics)
+    op = arithmetic.CountedBatchNorm(eps, settings.moving_average_fraction, affine, statistics)
     return layer.add(op, blobs=blobs)
 
 
@@ -76,7 +76,7 @@ def _bias(layer: LayerBuilder) -> Value:
     return layer.add(replace(op, factor=False, bias=True), blobs=[bias])
 
 
-def _covering(layer: LayerBuilder, settings: Message) -> arrays.Scale:
+def _covering(layer: LayerBuilder, settings: Message) -> arithmetic.Scale:
     """The axes that the blob of a Scale or Bias covers, or that its second bottom does."""
     whole, axis = layer.bottoms[0].shape, layer.axis(settings.axis)
     if len(layer.bottoms) == 2:
@@ -90,7 +90,7 @@ def _covering(layer: LayerBuilder, settings: Message) -> arrays.Scale:
             f"its second bottom, {describe(size)}, does not match {describe(whole)} from axis "
             f"{axis} on. Check its axis."
         )
-    return arrays.Scale(size, axis)
+    return arithmetic.Scale(size, axis)
 
 
 def _activation(layer: LayerBuilder) -> Value:
@@ -105,10 +105,10 @@ def _activation(layer: LayerBuilder) -> Value:
                 layer.fail("Halfstep's ReLU6 has no negative_slope. Remove it.")
             op = ops.Activation("relu6")
         case "ELU":
-            elu = arrays.Elu(spec.elu_param.alpha, getattr(spec.elu_param, "lambda"))
-            op = ops.Activation("elu") if elu == arrays.Elu() else elu
+            elu = arithmetic.Elu(spec.elu_param.alpha, getattr(spec.elu_param, "lambda"))
+            op = ops.Activation("elu") if elu == arithmetic.Elu() else elu
         case "Power":
-            op = arrays.Power(
+            op = arithmetic.Power(
                 spec.power_param.power, spec.power_param.scale, spec.power_param.shift
             )
         case _:
@@ -120,7 +120,7 @@ def _prelu(layer: LayerBuilder) -> Value:
     layer.axis(1)
     settings = layer.spec.prelu_param
     slope = BlobSpec("slope", layer.filler(settings, "filler", 0.25))
-    return layer.add(arrays.PRelu(settings.channel_shared), blobs=[slope])
+    return layer.add(arithmetic.PRelu(settings.channel_shared), blobs=[slope])
 
 
 def _dropout(layer: LayerBuilder) -> Value:

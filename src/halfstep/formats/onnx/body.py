@@ -9,7 +9,7 @@ import numpy as np
 from halfstep.formats.arrays import FP16, FP32, Array, DType, bf16
 from halfstep.formats.onnx.builder import Builder, Call, Operand
 from halfstep.formats.onnx.operations import add_operation
-from halfstep.ir import arrays, maps, ops
+from halfstep.ir import arithmetic, maps, ops
 from halfstep.ir.folding import factor_and_shift
 from halfstep.ir.graph import Graph, Node
 from halfstep.ir.precision import NodePrecision, QuantizedTensor, QuantParams
@@ -60,7 +60,9 @@ class Body:
         params = self._precisions[node.name].inputs
         if isinstance(op, PriorBox):  # It reads only their shapes.
             return []
-        on_vectors = isinstance(op, ops.Linear) or (isinstance(op, arrays.Dense) and op.axis == 1)
+        on_vectors = isinstance(op, ops.Linear) or (
+            isinstance(op, arithmetic.Dense) and op.axis == 1
+        )
         if on_vectors and len(self._shapes[source]) > 1:
             x = b.reshape(self.value(source, b.dtype), prod(self._shapes[source]))
             return [self._quantized(params[0], x) if params else self._fenced(source, x)]

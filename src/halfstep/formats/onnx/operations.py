@@ -12,7 +12,7 @@ from halfstep.formats.arrays import FP32, Array
 from halfstep.formats.onnx import boxes
 from halfstep.formats.onnx.activations import activate
 from halfstep.formats.onnx.builder import Builder, Call
-from halfstep.ir import arrays, general, maps, ops, ssd
+from halfstep.ir import arithmetic, maps, ops, reshaping, ssd
 from halfstep.ir.folding import factor_and_shift
 from halfstep.ir.graph import Op, Shape
 
@@ -65,10 +65,10 @@ def channel_max(b: Builder, op: maps.ChannelMax, call: Call) -> str:
 
 def upsample(b: Builder, op: ops.Upsample, call: Call) -> str:
     scaled = replace(call, inputs=[b.affine(call.x, op.scale)])
-    return resize(b, general.Resize("nearest", factors=(op.factor, op.factor)), scaled)
+    return resize(b, maps.Resize("nearest", factors=(op.factor, op.factor)), scaled)
 
 
-def resize(b: Builder, op: general.Resize, call: Call) -> str:
+def resize(b: Builder, op: maps.Resize, call: Call) -> str:
     linear, rule = op.mode == "bilinear", "align_corners" if op.align_corners else "half_pixel"
     settings = {
         "mode": "linear" if linear else "nearest",
@@ -208,7 +208,7 @@ def local_response(b: Builder, op: maps.LocalResponse, call: Call) -> str:
     return b("Mul", x, b("Pow", b.affine(means, op.alpha, op.k), -op.beta))
 
 
-def dense(b: Builder, op: arrays.Dense, call: Call) -> str:
+def dense(b: Builder, op: arithmetic.Dense, call: Call) -> str:
     if op.axis == 1:
         return b("Gemm", call.x, *call.tensors.values(), transB=int(not op.transposed))
     weight, *bias = call.tensors.values()
@@ -225,19 +225,19 @@ def softmax(b: Builder, op: ops.Softmax, call: Call) -> str:
     return b.reshape(b(kind, runs), *call.output_shape)
 
 
-def attention(b: Builder, op: general.Attention, call: Call) -> str:
+def attention(b: Builder, op: arithmetic.Attention, call: Call) -> str:
     (query, key, value, *mask), rank = call.inputs, len(call.shapes[0]) + 1
     turned = b("Transpose", key, perm=(*range(rank - 2), rank - 1, rank - 2))
     scores = b("MatMul", b.affine(query, op.scale), turned)
     return b("MatMul", b("Softmax", b("Add", scores, *mask) if mask else scores), value)
 
 
-def constant(b: Builder, op: general.Constant, call: Call) -> str:
+def constant(b: Builder, op: arithmetic.Constant, call: Call) -> str:
     sizes = b.join([b("Shape", call.x, end=1), b.constant(op.size)], 0)
     return b("Expand", call.array("value"), sizes)
 
 
-def reshape(b: Builder, op: arrays.Reshape, call: Call) -> str:
+def reshape(b: Builder, op: reshaping.Reshape, call: Call) -> str:
     if not op.mixes_samples:
         return b.reshape(call.x, *call.output_shape)
     full = (0, *call.shapes[0])
@@ -252,20 +252,20 @@ def concat(b: Builder, op: ops.Concat, call: Call) -> str:
     return b.join(parts, op.axis)
 
 
-def piece(b: Builder, op: arrays.Slice, call: Call) -> str:
+def piece(b: Builder, op: reshaping.Slice, call: Call) -> str:
     if op.axis == 0 and not op.cuts:
         return b.several(op.parts, "Split", call.x, num_outputs=op.parts)[op.part]
-    span = op.span(call.shapes[0][op.axis - 1] if op.axis else general.END)
+    span = op.span(call.shapes[0][op.axis - 1] if op.axis else reshaping.END)
     return b.narrow(call.x, op.axis, span.start, span.stop)
 
 
-def crop_like(b: Builder, op: arrays.CropLike, call: Call) -> str:
+def crop_like(b: Builder, op: reshaping.CropLike, call: Call) -> str:
     offsets = op.offsets[-len(call.shapes[0]) :]
     stops = [at + n for at, n in zip(offsets, call.output_shape[-len(offsets) :], strict=True)]
     return b("Slice", call.x, offsets, stops, range(-len(offsets), 0))
 
 
-def pad(b: Builder, op: general.Pad, call: Call) -> str:
+def pad(b: Builder, op: reshaping.Pad, call: Call) -> str:
     before, after = zip(
         *[(0, 0)] * (len(call.shapes[0]) + 1 - len(op.sides)), *op.sides, strict=True
     )
@@ -282,7 +282,7 @@ def eltwise(b: Builder, op: ops.Eltwise, call: Call) -> str:
     return reduce(lambda so_far, term: b(_BINARY[op.operation], so_far, term), terms)
 
 
-def scale(b: Builder, op: arrays.Scale, call: Call) -> str:
+def scale(b: Builder, op: arithmetic.Scale, call: Call) -> str:
     x = call.x
     for key, kind in (("factor", "Mul"), ("bias", "Add")):
         if key in call.tensors:
@@ -290,7 +290,7 @@ def scale(b: Builder, op: arrays.Scale, call: Call) -> str:
     return x
 
 
-def power(b: Builder, op: arrays.Power, call: Call) -> str:
+def power(b: Builder, op: arithmetic.Power, call: Call) -> str:
     base = b.affine(call.x, op.scale, op.shift)
     return base if op.power == 1 else b("Pow", base, op.power)
 
@@ -302,12 +302,12 @@ def normalize(b: Builder, op: ssd.Normalize, call: Call) -> str:
     return b("Mul", b("Div", call.x, norm), lined_up(call.array("scale"), call)[None])
 
 
-def group_norm(b: Builder, op: general.GroupNorm, call: Call) -> str:
+def group_norm(b: Builder, op: arithmetic.GroupNorm, call: Call) -> str:
     runs, neutral = b.reshape(call.x, op.groups, -1), (np.ones(op.groups), np.zeros(op.groups))
     return b.reshape(b("InstanceNormalization", runs, *neutral, epsilon=op.eps), *call.shapes[0])
 
 
-def batch_norm(b: Builder, op: ops.BatchNorm | arrays.CountedBatchNorm, call: Call) -> str:
+def batch_norm(b: Builder, op: ops.BatchNorm | arithmetic.CountedBatchNorm, call: Call) -> str:
     x = call.x
     if op.mixes_samples:
         axes = [0, *range(2, len(call.shapes[0]) + 1)]
@@ -348,29 +348,31 @@ ONNX: dict[type[Op], Callable[[Builder, Any, Call], str]] = {
     maps.SpaceToDepth: space_to_depth,
     maps.DepthToSpace: depth_to_space,
     maps.Crop: crop,
-    arrays.Reshape: reshape,
-    arrays.Permute: lambda b, op, call: b("Transpose", call.x, perm=op.axes(len(call.shapes[0]))),
-    arrays.Slice: piece,
-    arrays.CropLike: crop_like,
-    arrays.Dense: dense,
-    arrays.CountedBatchNorm: batch_norm,
-    arrays.Scale: scale,
-    arrays.PRelu: lambda b, _, call: b("PRelu", call.x, lined_up(call.array("slope"), call)),
-    arrays.Elu: lambda b, op, call: b.affine(b("Elu", call.x, alpha=float(op.alpha)), op.gain),
-    arrays.Power: power,
-    general.Unary: lambda b, op, call: b(op.function.title(), call.x),
-    general.Reduce: lambda b, op, call: b(f"Reduce{op.function.title()}", call.x, op.axes),
-    general.MatMul: lambda b, _, call: b("MatMul", *call.inputs),
-    general.Attention: attention,
-    general.Constant: constant,
-    general.Narrow: lambda b, op, call: b.narrow(call.x, op.axis, op.start, op.stop, op.step),
-    general.Expand: lambda b, op, call: b("Expand", call.x, op.sizes),
-    general.Pad: pad,
-    general.Resize: resize,
-    general.LayerNorm: lambda b, op, call: b(
+    reshaping.Reshape: reshape,
+    reshaping.Permute: lambda b, op, call: b(
+        "Transpose", call.x, perm=op.axes(len(call.shapes[0]))
+    ),
+    reshaping.Slice: piece,
+    reshaping.CropLike: crop_like,
+    arithmetic.Dense: dense,
+    arithmetic.CountedBatchNorm: batch_norm,
+    arithmetic.Scale: scale,
+    arithmetic.PRelu: lambda b, _, call: b("PRelu", call.x, lined_up(call.array("slope"), call)),
+    arithmetic.Elu: lambda b, op, call: b.affine(b("Elu", call.x, alpha=float(op.alpha)), op.gain),
+    arithmetic.Power: power,
+    arithmetic.Unary: lambda b, op, call: b(op.function.title(), call.x),
+    arithmetic.Reduce: lambda b, op, call: b(f"Reduce{op.function.title()}", call.x, op.axes),
+    arithmetic.MatMul: lambda b, _, call: b("MatMul", *call.inputs),
+    arithmetic.Attention: attention,
+    arithmetic.Constant: constant,
+    reshaping.Narrow: lambda b, op, call: b.narrow(call.x, op.axis, op.start, op.stop, op.step),
+    reshaping.Expand: lambda b, op, call: b("Expand", call.x, op.sizes),
+    reshaping.Pad: pad,
+    maps.Resize: resize,
+    arithmetic.LayerNorm: lambda b, op, call: b(
         "LayerNormalization", call.x, *call.tensors.values(), axis=-len(op.size), epsilon=op.eps
     ),
-    general.GroupNorm: group_norm,
+    arithmetic.GroupNorm: group_norm,
     ssd.Normalize: normalize,
     ssd.PriorBox: lambda b, op, call: boxes.priors(b, op, *call.shapes),
     ssd.JoinPriors: lambda b, _, call: b.join(call.inputs, 2),

@@ -11,7 +11,7 @@ import torch
 from torch import fx
 
 from halfstep.formats.builder import GraphBuilder, Operand, Unsupported, Value
-from halfstep.ir import arrays, general, maps, ops
+from halfstep.ir import arithmetic, maps, ops, reshaping
 from halfstep.ir.graph import Op, Shape
 from halfstep.ir.passes import MASKED
 
@@ -72,7 +72,7 @@ def _arithmetic(b: GraphBuilder, call: AtenCall) -> Operand:
 
 def _elu(b: GraphBuilder, call: AtenCall) -> Operand:
     _require(call.given["input_scale"] == 1)
-    return b.apply(arrays.Elu(call.given["alpha"], call.given["scale"]), call.x)
+    return b.apply(arithmetic.Elu(call.given["alpha"], call.given["scale"]), call.x)
 
 
 def _softplus(b: GraphBuilder, call: AtenCall) -> Operand:
@@ -93,15 +93,15 @@ def _variance(b: GraphBuilder, call: AtenCall) -> Operand:
     correction = call.given.get("unbiased", call.given.get("correction"))
     _require(count > (correction := 1 if correction is None else correction))
     centred = b.eltwise("difference", call.x, b.reduce("mean", call.x, call.axes))
-    squares = b.reduce("mean", b.apply(arrays.Power(2.0), centred), call.axes)
+    squares = b.reduce("mean", b.apply(arithmetic.Power(2.0), centred), call.axes)
     variance = b.reshape(b.affine(squares, count / (count - correction)), call.shape)
-    return variance if call.name == "var" else b.apply(general.Unary("sqrt"), variance)
+    return variance if call.name == "var" else b.apply(arithmetic.Unary("sqrt"), variance)
 
 
 def _vector_norm(b: GraphBuilder, call: AtenCall) -> Operand:
     _require(call.given.get("ord", call.given.get("p")) == 2)
-    squares = b.reduce("sum", b.apply(arrays.Power(2.0), call.x), call.axes)
-    return b.reshape(b.apply(general.Unary("sqrt"), squares), call.shape)
+    squares = b.reduce("sum", b.apply(arithmetic.Power(2.0), call.x), call.axes)
+    return b.reshape(b.apply(arithmetic.Unary("sqrt"), squares), call.shape)
 
 
 def _add_product(b: GraphBuilder, call: AtenCall) -> Operand:
@@ -149,7 +149,7 @@ def _slice(b: GraphBuilder, call: AtenCall) -> Operand:
     start = given.get("index", given.get("start")) or 0
     start = max(start + call.x.shape[given["dim"]], 0) if start < 0 else start
     stop = given["end"] if "end" in given else start + given.get("length", 1)
-    stop = general.END if stop is None else stop
+    stop = reshaping.END if stop is None else stop
     return b.reshape(b.narrow(call.x, given["dim"], start, stop, given.get("step", 1)), call.shape)
 
 
@@ -158,7 +158,7 @@ def _roll(b: GraphBuilder, call: AtenCall) -> Operand:
     x = call.x
     for axis, shift in zip(call.given["dims"], call.given["shifts"], strict=True):
         if cut := -shift % x.shape[axis]:
-            x = b.concat([b.narrow(x, axis, cut, general.END), b.narrow(x, axis, 0, cut)], axis)
+            x = b.concat([b.narrow(x, axis, cut, reshaping.END), b.narrow(x, axis, 0, cut)], axis)
     return x
 
 
@@ -192,9 +192,7 @@ def _resize(b: GraphBuilder, call: AtenCall) -> Operand:
     factors, corners = given.get("scale_factors"), bool(given.get("align_corners"))
     mode: Any = "bilinear" if "bilinear" in call.name else "nearest"
     size = (1, 1) if factors else _pair(call.shape[2:])
-    return b.resize(
-        general.Resize(mode, size, tuple(factors) if factors else None, corners), call.x
-    )
+    return b.resize(maps.Resize(mode, size, tuple(factors) if factors else None, corners), call.x)
 
 
 def _conv(b: GraphBuilder, call: AtenCall) -> Operand:
@@ -296,11 +294,11 @@ WORTH_A_NODE: dict[str, Row] = {
 ATEN: dict[str, Row] = {
     **WORTH_A_NODE,
     **{name: _applying(ops.Activation(function)) for name, function in _ACTIVATIONS.items()},
-    **{name: _applying(general.Unary(name)) for name in get_args(general.UnaryFunction)},
-    "neg": _applying(arrays.Power(scale=-1.0)),
-    "rsqrt": _applying(arrays.Power(-0.5)),
-    "square": _applying(arrays.Power(2.0)),
-    "selu": _applying(arrays.Elu(1.6732632423543772, 1.0507009873554805)),
+    **{name: _applying(arithmetic.Unary(name)) for name in get_args(arithmetic.UnaryFunction)},
+    "neg": _applying(arithmetic.Power(scale=-1.0)),
+    "rsqrt": _applying(arithmetic.Power(-0.5)),
+    "square": _applying(arithmetic.Power(2.0)),
+    "selu": _applying(arithmetic.Elu(1.6732632423543772, 1.0507009873554805)),
     "elu": _elu,
     "softplus": _softplus,
     "leaky_relu": lambda b, call: b.apply(

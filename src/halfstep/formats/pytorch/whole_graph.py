@@ -8,11 +8,11 @@ from halfstep.formats.arrays import Array
 from halfstep.formats.pytorch.fragment import Fragment
 from halfstep.formats.pytorch.program import operation
 from halfstep.formats.pytorch.reader import Reading
-from halfstep.ir.arrays import Reshape
-from halfstep.ir.general import Constant, Narrow
+from halfstep.ir.arithmetic import Constant
 from halfstep.ir.graph import Graph, Node, Op
 from halfstep.ir.opaque import Opaque
 from halfstep.ir.ops import Identity
+from halfstep.ir.reshaping import Narrow, Reshape
 
 
 def foreign_call(reading: Reading) -> str | None:

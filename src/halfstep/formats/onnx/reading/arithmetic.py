@@ -9,7 +9,7 @@ import numpy as np
 
 from halfstep.formats.builder import GraphBuilder, Operand, Value
 from halfstep.formats.onnx.reading.call import Call, Row, require
-from halfstep.ir import arrays, general, ops
+from halfstep.ir import arithmetic, ops
 from halfstep.ir.graph import Op
 
 
@@ -59,8 +59,8 @@ def _reduction(function: str, power: int = 1, root: bool = False) -> Row:
         require(not call.get("noop_with_empty_axes") or axes)
         every = range(len(x.shape))
         axes = [every[axis] for axis in axes or every]
-        y = b.reduce(function, x if power == 1 else b.apply(arrays.Power(power), x), axes)
-        y = b.apply(general.Unary("sqrt"), y) if root else y
+        y = b.reduce(function, x if power == 1 else b.apply(arithmetic.Power(power), x), axes)
+        y = b.apply(arithmetic.Unary("sqrt"), y) if root else y
         kept = [size for axis, size in enumerate(x.shape) if axis not in axes]
         return y if call.get("keepdims", 1) else b.reshape(y, kept)
 
@@ -155,13 +155,16 @@ _OPERATIONS = {
 
 ROWS: dict[str, Row] = {
     **{kind: _each(ops.Activation(function)) for kind, function in _ACTIVATIONS.items()},
-    **{name.capitalize(): _each(general.Unary(name)) for name in get_args(general.UnaryFunction)},
+    **{
+        name.capitalize(): _each(arithmetic.Unary(name))
+        for name in get_args(arithmetic.UnaryFunction)
+    },
     "LeakyRelu": _each(lambda call: ops.Activation("leaky", call.get("alpha", 0.01))),
     "Gelu": _each(lambda call: ops.Activation(_GELUS[call.get("approximate", "none")])),
     "Swish": _each(lambda call: ops.Activation(_SWISHES[call.get("alpha", 1.0)])),
-    "Elu": _each(lambda call: arrays.Elu(call.get("alpha", 1.0))),
+    "Elu": _each(lambda call: arithmetic.Elu(call.get("alpha", 1.0))),
     "Selu": _each(
-        lambda call: arrays.Elu(call.get("alpha", 1.6732632), call.get("gamma", 1.050701))
+        lambda call: arithmetic.Elu(call.get("alpha", 1.6732632), call.get("gamma", 1.050701))
     ),
     "HardSigmoid": _hard_sigmoid,
     "Clip": _clip,

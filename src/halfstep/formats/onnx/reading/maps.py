@@ -8,7 +8,7 @@ import numpy as np
 from halfstep.formats.arrays import Array
 from halfstep.formats.builder import GraphBuilder, Operand
 from halfstep.formats.onnx.reading.call import Call, Row, require
-from halfstep.ir import general, maps, ops
+from halfstep.ir import maps, ops
 from halfstep.ir.graph import Shape, ShapeError
 
 
@@ -139,7 +139,7 @@ def _resize(b: GraphBuilder, call: Call) -> Operand:
     corners = not reads_as("half_pixel")
     require(not corners or (mode == "linear" and reads_as("align_corners")))
     size = _pair(sizes[order].tolist(), 1)
-    op = general.Resize("nearest" if mode == "nearest" else "bilinear", size, None, corners)
+    op = maps.Resize("nearest" if mode == "nearest" else "bilinear", size, None, corners)
     return b.permute(b.resize(op, b.permute(x, order)), np.argsort(order).tolist())
 
 

@@ -4,7 +4,7 @@ import numpy as np
 import onnx
 import pytest
 
-from tests.formats.onnx_reading.graphs import (
+from tests.formats.onnx.reading.graphs import (
     assert_same,
     checked,
     foreign,

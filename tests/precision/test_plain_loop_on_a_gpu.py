@@ -16,6 +16,11 @@ pytestmark = pytest.mark.cuda
 
 
 @pytest.fixture
+def cpu_without_16_bit_units():
+    """In place of the folder's own, so that the plans are the GPU's."""
+
+
+@pytest.fixture
 def device():
     """The last GPU, which is not the current one where there are two."""
     return torch.device("cuda", torch.cuda.device_count() - 1)

@@ -1,12 +1,15 @@
-"""Reshaping, linear layers and learnt scales, at any rank. The batch is axis 0."""
+"""The operations that only move values, at any rank. The batch is axis 0."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from math import prod
 from typing import Literal
 
-from halfstep.ir.graph import Int8, Op, Shape, ShapeError, describe
-from halfstep.ir.ops import LINEAR, Activation, SameShape, check_covers
+from halfstep.ir.graph import Op, Shape, ShapeError, describe
+from halfstep.ir.ops import Pair
+
+END = 2**62
+"""Past the end of any axis."""
 
 
 @dataclass(frozen=True)
@@ -105,6 +108,25 @@ class Slice(Op):
 
 
 @dataclass(frozen=True)
+class Narrow(Op):
+    """Python's `start:stop:step` along one axis."""
+
+    axis: int
+    start: int = 0
+    stop: int = END
+    step: int = 1
+
+    @property
+    def mixes_samples(self) -> bool:
+        return self.axis == 0
+
+    def shape(self, inputs: Sequence[Shape]) -> Shape:
+        full = [1, *inputs[0]]
+        full[self.axis] = len(range(full[self.axis])[self.start : self.stop : self.step])
+        return tuple(full[1:])
+
+
+@dataclass(frozen=True)
 class CropLike(Op):
     """The first input, cut to the sizes that the second has in its last axes."""
 
@@ -124,113 +146,23 @@ class CropLike(Op):
 
 
 @dataclass(frozen=True)
-class Dense(Op):
-    """A linear map of the axes from `axis` on, for each position in those before."""
+class Expand(Op):
+    """Repeats axes of size 1."""
 
-    features: int
-    axis: int = 1
-    bias: bool = True
-    transposed: bool = False
-    """Whether the weight has a row for each input."""
-    activation: Activation = LINEAR
+    sizes: tuple[int, ...]
+    """For each axis, batch included. 1 leaves it as it is."""
 
     def shape(self, inputs: Sequence[Shape]) -> Shape:
-        return (*inputs[0][: self.axis - 1], self.features)
-
-    def tensors(self, inputs: Sequence[Shape]) -> dict[str, Shape]:
-        weight = (self.features, prod(inputs[0][self.axis - 1 :]))
-        bias = {"bias": weight[:1]} if self.bias else {}
-        return {"weight": weight[::-1] if self.transposed else weight, **bias}
-
-    def macs(self, inputs: Sequence[Shape]) -> int:
-        return self.features * prod(inputs[0])
-
-    def int8(self, inputs: Sequence[Shape]) -> Int8 | None:
-        return "weights" if self.axis == 1 and not self.transposed else None
+        return tuple(map(max, self.sizes[1:], inputs[0]))
 
 
 @dataclass(frozen=True)
-class CountedBatchNorm(SameShape):
-    """Batch norm whose running statistics are weighted means of the batches so far.
-
-    `count` holds the sum of the weights, so the first batch replaces whatever was there.
-    """
-
-    eps: float = 1e-5
-    decay: float = 0.999
-    """What each new batch leaves of the weights of the earlier ones."""
-    affine: bool = False
-    statistics: Literal["batch", "stored"] | None = None
-    """None: the batch's in training, and the stored ones otherwise."""
-
-    @property
-    def mixes_samples(self) -> bool:
-        return self.statistics == "batch"
-
-    fp32_math = mixes_samples
-
-    def tensors(self, inputs: Sequence[Shape]) -> dict[str, Shape]:
-        names = ["running_mean", "running_var", *(["weight", "bias"] if self.affine else [])]
-        return {f"norm.{name}": inputs[0][:1] for name in names} | {"norm.count": (1,)}
-
-
-@dataclass(frozen=True)
-class Scale(Op):
-    """The input times a learnt factor, plus a learnt bias. Both cover `size`, from `axis` on."""
-
-    size: Shape
-    axis: int = 1
-    factor: bool = True
-    bias: bool = False
-
-    @property
-    def mixes_samples(self) -> bool:
-        return self.axis == 0 and bool(self.size)
+class Pad(Op):
+    sides: tuple[Pair, ...]
+    """Before and after each of the last axes."""
+    mode: Literal["constant", "reflect", "replicate"] = "constant"
+    value: float = 0.0
 
     def shape(self, inputs: Sequence[Shape]) -> Shape:
-        check_covers(self.size[1:], inputs[0], self.axis)
-        if self.size and self.axis:
-            check_covers(self.size, inputs[0], self.axis - 1)
-        return inputs[0]
-
-    def tensors(self, inputs: Sequence[Shape]) -> dict[str, Shape]:
-        wanted = {"factor": self.factor, "bias": self.bias}
-        return {name: self.size for name in wanted if wanted[name]}
-
-
-@dataclass(frozen=True)
-class PRelu(SameShape):
-    """Leaky ReLU with a learnt slope for each channel, or one for all."""
-
-    shared: bool = False
-
-    channelwise = True
-
-    def tensors(self, inputs: Sequence[Shape]) -> dict[str, Shape]:
-        return {"slope": () if self.shared else inputs[0][:1]}
-
-
-@dataclass(frozen=True)
-class Elu(SameShape):
-    """x above zero, and alpha · (exp(x) - 1) below. All of it times `gain`."""
-
-    alpha: float = 1.0
-    gain: float = 1.0
-
-
-@dataclass(frozen=True)
-class Power(SameShape):
-    """(shift + scale · x) ^ power"""
-
-    power: float = 1.0
-    scale: float = 1.0
-    shift: float = 0.0
-
-    fp32_math = True
-
-
-@dataclass(frozen=True)
-class Detach(SameShape):
-    """Passes its input on, and no gradient back."""
-
-    passes_through = True
+        added = [0] * (len(inputs[0]) - len(self.sides)) + [*map(sum, self.sides)]
+        return tuple(size + more for size, more in zip(inputs[0], added, strict=True))

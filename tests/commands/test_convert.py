@@ -4,8 +4,8 @@ import pytest
 import torch
 
 import halfstep
-from tests.deployment.files import assert_near, run
 from tests.formats import cfgs
+from tests.formats.onnx.files import assert_near, run
 
 LENET = "data/caffe/pretrained/lenet/lenet"
 

@@ -11,7 +11,7 @@ from onnx.backend.test.case import node as node_cases
 from halfstep import HalfstepError
 from halfstep.formats.onnx.reading.file import OnnxFile
 from halfstep.formats.onnx.reading.specialise import ROWS
-from tests.formats.onnx_reading.graphs import program_of, run
+from tests.formats.onnx.reading.graphs import program_of, run
 
 QUICK = ["conv", "convtranspose", "maxpool", "resize", "slice", "gemm", "clip", "softmax", "split"]
 

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
-from tests.formats.onnx_reading.graphs import (
+from tests.formats.onnx.reading.graphs import (
     assert_same,
     checked,
     foreign,

@@ -9,8 +9,8 @@ from torch import nn
 import halfstep
 from halfstep import HalfstepError
 from halfstep.backends.arguments import tensors_of
-from tests.deployment.files import assert_near, run
 from tests.engine.convnets import Between, Mixed, Odd, ResNet, UNet, trained
+from tests.formats.onnx.files import assert_near, run
 from tests.formats.pytorch.test_reader import Pair
 
 pytestmark = pytest.mark.filterwarnings("error::halfstep.HalfstepWarning")

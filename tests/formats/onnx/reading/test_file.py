@@ -10,7 +10,7 @@ import pytest
 from halfstep import HalfstepError
 from halfstep.formats.onnx.reading import tensors
 from halfstep.formats.onnx.reading.file import OnnxFile
-from tests.formats.onnx_reading.graphs import (
+from tests.formats.onnx.reading.graphs import (
     assert_same,
     in_onnx_runtime,
     model_of,

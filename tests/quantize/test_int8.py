@@ -14,10 +14,9 @@ from halfstep.backends.exporter import Exporter
 from halfstep.engine.snapshot import snapshot
 from halfstep.ir import ops
 from halfstep.network.onnx_session import Session
-from halfstep.quantize.calibration import Calibration, equalized
+from halfstep.quantize.calibration_table import Calibration, equalized
 from halfstep.quantize.rounding import dequantized, quant_params, quantize_weights
 from halfstep.timing import Timing
-from tests.deployment.files import fused_operators, run
 from tests.engine import convnets
 from tests.engine.graphs import (
     RELU,
@@ -28,6 +27,7 @@ from tests.engine.graphs import (
     relative_error,
     residual_graph,
 )
+from tests.formats.onnx.files import fused_operators, run
 
 pytestmark = pytest.mark.filterwarnings("ignore:INT8 is slower")
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "policy-int8-v1.toml"

@@ -20,10 +20,10 @@ from halfstep.detection.nms import select, suppress
 from halfstep.ir.heads import heads_of
 from halfstep.network.network import Network
 from halfstep.network.onnx_session import kernels_of
-from tests.deployment.files import assert_near, fused_operators, run
 from tests.engine import convnets
 from tests.engine.graphs import network_of, random_graphs, relative_error, residual_graph
 from tests.formats import cfgs, ssds
+from tests.formats.onnx.files import assert_near, fused_operators, run
 
 ignoring_remarks = pytest.mark.filterwarnings("ignore::halfstep.HalfstepWarning")
 HEADS = ["detection", "gaussian_yolo", "region", "yolo", "yolo_new_coords"]

@@ -1,0 +1,3 @@
+from tests.quantize.conftest import cli, data, model
+
+__all__ = ["cli", "data", "model"]
