@@ -2,7 +2,6 @@
 
 import json
 import re
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +15,7 @@ from benchmarks.training import report as training_report
 from halfstep.files import write_atomically
 
 _PLACE = re.compile(r"(<!-- record: (\S+) -->\n).*?(<!-- end -->)", re.DOTALL)
-_FIRST_TABLES = {"inference": 1, "training": 1, "inference-today": 2}
+_FIRST_TABLES = {"inference": 1, "inference-today": 2}
 """How many tables are shown of these records: the rest is much as with AVX2."""
 
 
@@ -39,6 +38,8 @@ def _tables(name: str) -> str:
     record = _read(name)
     if name.startswith("inference"):
         tables = inference_report.markdown(record["models"])
+    elif name == "training-sweep":
+        tables = training_report.sweep_summary(record["models"])
     elif name.startswith("training"):
         tables = training_report.markdown(record["models"])
     elif name == "datasets":
@@ -70,11 +71,6 @@ def _tables(name: str) -> str:
     )
 
 
-def _over_fp32(records: Mapping[str, Any], contender: str) -> float | None:
-    time = records[contender].get("median_ms")
-    return time and records["fp32"]["median_ms"] / time
-
-
 def _headlines() -> str:
     rows = [
         [
@@ -95,8 +91,8 @@ def _chart() -> str:
         for name, records in _read("inference-today")["models"].items()
     }
     training = {
-        name: [_over_fp32(records, contender) for contender in ("halfstep", "autocast")]
-        for name, records in _read("training")["models"].items()
+        name: [cell.get("speedup") for cell in (training_report.ours(row), row.get("autocast", {}))]
+        for name, row in _read("training")["models"].items()
     }
     return chart.svg(
         [

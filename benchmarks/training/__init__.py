@@ -1,0 +1,1 @@
+"""Training on a CPU, against PyTorch's FP32."""

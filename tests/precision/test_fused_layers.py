@@ -8,9 +8,9 @@ from torch.utils.checkpoint import checkpoint
 
 import halfstep
 from benchmarks.architectures import network
-from benchmarks.training.contenders import resnet18
 from halfstep.bench.memory import saved_bytes
 from halfstep.kernels import cpu
+from tests.precision.resnet import resnet18
 
 pytestmark = pytest.mark.skipif(cpu.status().isa is None, reason=cpu.status().reason)
 
