@@ -108,6 +108,28 @@ class SsdAugmentation:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Zoom:
+    """The presets' geometry: the image as it is fitted to the input, then scaled and moved."""
+
+    scale: tuple[float, float] = (1.0, 1.0)
+    aspect: float = 1.0
+    """The aspect ratio changes by up to this factor either way."""
+    shift: float = 0.0
+    """How far it may move beyond the room that it has, as a share of its side."""
+    mosaic: float = 0.0
+    """The share of a detector's inputs that are made of four images."""
+    mosaic_until: float = 1.0
+    """The share of the run after which none is."""
+
+    def __post_init__(self) -> None:
+        if (
+            not all(1 / 16 <= x <= 16 for x in (*self.scale, self.aspect))
+            or not 0 <= self.shift < 1
+        ):
+            raise ValueError(f"{self} is out of range")
+
+
+@dataclass(frozen=True, kw_only=True)
 class Augmentation:
     """Random changes to training images. The defaults change nothing."""
 
@@ -123,6 +145,8 @@ class Augmentation:
     mixup: bool = False
     windowing: SsdAugmentation | None = None
     """In place of all the others but `flip` and `label_smoothing`."""
+    zoom: Zoom | None = None
+    """In place of all the others but `flip`, `label_smoothing` and the three for colour."""
 
     # Detectors
     jitter: float = 0.0
@@ -197,9 +221,9 @@ class Schedule:
 
 @dataclass(frozen=True, kw_only=True)
 class Update:
-    """Darknet's optimiser settings."""
+    """Darknet's optimiser settings, or AdamW's."""
 
-    rule: Literal["sgd", "adam"] = "sgd"
+    rule: Literal["sgd", "adam", "adamw"] = "sgd"
     momentum: float = 0.9
     decay: float = 0.0001
     decay_all: bool = False
@@ -319,6 +343,8 @@ class Recipe:
     evaluation: Evaluation | None = None
     ema: float = 0.0
     """The decay of the weights' moving average. 0: none."""
+    average: float = 0.0
+    """In place of `ema`: an average that looks back this share of the run, and is its result."""
     layers: Mapping[str, LayerTraining] = field(default_factory=dict)
     solver: Solver | None = None
     """In place of `update`."""

@@ -20,6 +20,12 @@ if TYPE_CHECKING:
 @click.command("train")
 @options.model
 @click.argument("data", required=False)
+@click.option(
+    "--backbone",
+    metavar="NAME|FILE",
+    help="For detector and classifier: a name on the Hugging Face hub, a .safetensors file, or "
+    "random.  [default: timm/resnet18.a1_in1k]",
+)
 @options.count("--epochs", help="Passes over the training images.")
 @options.count("--iterations", help="Updates, which the schedule is fitted to.  [default: model's]")
 @options.folder("--out", help="The run folder.  [default: a new one in runs/]")
@@ -64,8 +70,9 @@ def command(
 ) -> None:
     """Train MODEL on DATA into a run folder.
 
-    MODEL is a Darknet .cfg, a Caffe solver, a Halfstep .safetensors, mlp or cnn. It is resized to
-    the classes of DATA. Without DATA, a Caffe net reads its own data layers.
+    MODEL is detector or classifier, which fit a pretrained network and its recipe to DATA. Or it is
+    a Darknet .cfg, a Caffe solver, a Halfstep .safetensors, mlp or cnn, and is resized to the
+    classes of DATA. Without DATA, a Caffe net reads its own data layers.
 
     Ctrl-C saves a checkpoint, from which the same command with --resume goes on exactly.
     """

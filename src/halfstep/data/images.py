@@ -2,7 +2,7 @@
 
 import os
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
@@ -185,9 +185,13 @@ class ImageCache:
     """
 
     def __init__(
-        self, channels: int, budget: int = DEFAULT_BUDGET, bit_depth: int | None = None
+        self,
+        channels: int,
+        budget: int = DEFAULT_BUDGET,
+        bit_depth: int | None = None,
+        shrink: Callable[[Image], Image] | None = None,
     ) -> None:
-        self._channels, self._bit_depth = channels, bit_depth
+        self._channels, self._bit_depth, self._shrink = channels, bit_depth, shrink
         self._budget = budget
         self._images: dict[Path | DatabaseImage, Image] = {}
         self._lock = threading.Lock()
@@ -198,6 +202,7 @@ class ImageCache:
         image = self._images.get(path)
         if image is None:
             image = read_image(path, self._channels, self._bit_depth)
+            image = self._shrink(image) if self._shrink else image
             image.flags.writeable = False
             with self._lock:
                 if path not in self._images and self.bytes + image.nbytes <= self._budget:

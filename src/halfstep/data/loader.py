@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import chain, islice
 from random import Random
 
@@ -18,6 +19,7 @@ from torch import Tensor
 from halfstep.data.augment.classifier import ClassifierAugmenter, is_identity, smooth_labels
 from halfstep.data.augment.detector import DetectorAugmenter
 from halfstep.data.augment.ssd import SsdAugmenter
+from halfstep.data.augment.zoom import ZoomAugmenter, shrunk
 from halfstep.data.images import DEFAULT_BUDGET, ImageCache, single_threaded_opencv, with_channels
 from halfstep.data.preprocess import (
     normalize,
@@ -54,6 +56,8 @@ class _Slot:
 
     index: int
     random: Random
+    progress: float
+    """The share of the run that is over."""
     sources: list[str] = field(default_factory=list)
     unreadable: list[str] = field(default_factory=list)
 
@@ -93,9 +97,10 @@ class Loader:
         self._augmentation = augmentation
         self._preprocessing = preprocessing_for(dataset, preprocessing)
         self._seed = seed
-        self._iterations = iterations
+        self.iterations = iterations
         self._gpu = torch.cuda.current_device() if pin_memory else None
-        self._cache = ImageCache(shape[0], cache_bytes, self._preprocessing.bit_depth)
+        shrink = augmentation.zoom and partial(shrunk, size=shape[1:], preprocessing=preprocessing)
+        self._cache = ImageCache(shape[0], cache_bytes, self._preprocessing.bit_depth, shrink)
         self._gathers = (
             isinstance(dataset, ClassificationSet)
             and isinstance(dataset.images, np.ndarray)
@@ -171,13 +176,14 @@ class Loader:
             return self._gather(dataset, indices)
         # Each image has a generator of its own, so none depends on how the others were made.
         places = (divmod(row, self._batch) for row in self._rows)
+        progress = iteration / max(self.iterations, 1)
         slots = [
-            _Slot(index, Random(f"image {self._seed} {iteration + later} {position}"))
+            _Slot(index, Random(f"image {self._seed} {iteration + later} {position}"), progress)
             for (later, position), index in zip(places, indices.tolist(), strict=True)
         ]
         size = self._shape[1:]
         if isinstance(dataset, DetectionSet):
-            size = size_at(iteration, self._iterations, size, self._augmentation, self._seed)
+            size = size_at(iteration, self.iterations, size, self._augmentation, self._seed)
         images = self._allocate(size)
         found = list(spread(self._fill, slots, images.numpy()))
         if isinstance(dataset, DetectionSet):
@@ -207,12 +213,16 @@ class Loader:
         dataset, settings, preprocessing = self._dataset, self._augmentation, self._preprocessing
         size, own, random = (out.shape[0], out.shape[1]), settings.windowing, slot.random
         ssd = own and SsdAugmenter(own, settings.flip, preprocessing, random)
+        zoom = settings.zoom and ZoomAugmenter(size, settings, settings.zoom, preprocessing, random)
         if isinstance(dataset, DetectionSet):
             samples = ((image, dataset.samples[index]) for image, index in self._draws(slot))
             if ssd:
                 return ssd.draw(out, *next(samples))
-            letterbox = preprocessing.fit == "letterbox"
-            pixels, rows = DetectorAugmenter(size, settings, letterbox, random).draw(samples)
+            if zoom:
+                pixels, rows = zoom.detection(samples, slot.progress)
+            else:
+                letterbox = preprocessing.fit == "letterbox"
+                pixels, rows = DetectorAugmenter(size, settings, letterbox, random).draw(samples)
             normalize(pixels, out, preprocessing)
             return rows
         target = np.zeros(len(dataset.names), np.float32)
@@ -220,6 +230,10 @@ class Loader:
         if ssd:
             image, label = next(labelled)
             ssd.draw(out, image)
+            target[label] = 1
+        elif zoom:
+            image, label = next(labelled)
+            normalize(zoom.classification(image), out, preprocessing)
             target[label] = 1
         else:
             plain = without_normalization(preprocessing)

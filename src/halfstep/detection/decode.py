@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from halfstep.detection import slots
+from halfstep.detection.anchor_free import boxes_at
 from halfstep.detection.arrays import (
     Values,
     contiguous,
@@ -16,6 +17,7 @@ from halfstep.detection.arrays import (
     fp32,
     library,
     send,
+    sigmoid,
     softmax,
     to_numpy,
 )
@@ -24,7 +26,7 @@ from halfstep.detection.slots import AnchorHead, Size
 from halfstep.detection.ssd_boxes import Predictions, Tiling, best_scores
 from halfstep.ir.decoded import DecodedBoxes
 from halfstep.ir.graph import Graph, Node
-from halfstep.ir.heads import GaussianYolo, Grid, Head, Region, Yolo, heads_of
+from halfstep.ir.heads import AnchorFree, GaussianYolo, Grid, Head, Region, Yolo, heads_of
 from halfstep.ir.ssd import Ssd, prior_layers
 
 Raw: TypeAlias = "Values | Predictions"
@@ -134,6 +136,8 @@ def decode(
 def head_output(head: Head, raw: Values) -> Values:
     """What Darknet's layer leaves in its output buffer, in the shape of the tensor `raw`."""
     raw, xp = raw.float(), library(raw)
+    if isinstance(head, AnchorFree):
+        return xp.concatenate([raw[:, :4], raw[:, 4:].sigmoid()], 1)
     if isinstance(head, Grid):
         return xp.concatenate([block.flatten(1) for block in _blocks(head, raw)], 1).reshape(
             raw.shape
@@ -160,6 +164,8 @@ def _anchored(head: Head) -> AnchorHead:
 def candidates(head: Head, raw: Values, input_size: Size, threshold: float) -> Candidates:
     if isinstance(head, Grid):
         return _grid_candidates(head, raw)
+    if isinstance(head, AnchorFree):
+        return _cell_candidates(raw, threshold)
     head = _anchored(head)
     fields, xp = slots.by_slot(head, raw), library(raw)
     _, rows, columns, anchors, _ = fields.shape
@@ -179,6 +185,15 @@ def candidates(head: Head, raw: Values, input_size: Size, threshold: float) -> C
     priors = slots.priors_of(head, (rows, columns), input_size, device_of(raw)).at(slot)
     boxes = priors.decode(slots.coordinates(head, fields))
     return Candidates(image, slot, boxes, scores, rows * columns * anchors)
+
+
+def _cell_candidates(raw: Values, threshold: float) -> Candidates:
+    xp, (rows, columns) = library(raw), raw.shape[2:]
+    fields = xp.moveaxis(raw, 1, -1)
+    where = image, row, column = xp.where(sigmoid(xp.amax(fields[..., 4:], -1)) > threshold)
+    fields, grid = fields[where], send(np.array([columns, rows], np.float32), device_of(raw))
+    boxes = boxes_at(fields[:, :4], fp32(xp.stack([column, row], 1)), grid)
+    return Candidates(image, row * columns + column, boxes, sigmoid(fields[:, 4:]), rows * columns)
 
 
 def _blocks(head: Grid, raw: Values) -> tuple[Values, Values, Values]:

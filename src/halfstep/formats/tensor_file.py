@@ -1,7 +1,8 @@
 """Safetensors files with a versioned header, for models and checkpoints alike."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -49,13 +50,29 @@ def read_any(
     path: StrPath, versions: Mapping[str, int]
 ) -> tuple[str, dict[str, Any], dict[str, Array]]:
     """As `read`, for a file of any of several kinds. Its kind comes first."""
+    with _opened(path) as file:
+        kind, header = _envelope((file.metadata() or {}).get(_KEY), path, versions)
+        return kind, header, _tensors(file)
+
+
+def read_foreign(path: StrPath) -> dict[str, Array]:
+    """The tensors of a safetensors file that another program wrote."""
+    with _opened(path) as file:
+        return _tensors(file)
+
+
+def _tensors(file: Any) -> dict[str, Array]:
+    keys = file.keys()
+    if any(file.get_slice(key).get_dtype() == "BF16" for key in keys):
+        bf16()  # Makes the type known to NumPy.
+    return {key: file.get_tensor(key) for key in keys}
+
+
+@contextmanager
+def _opened(path: StrPath) -> Iterator[Any]:
     try:
         with reading(path, limits.TENSOR_FILE), safe_open(path, framework="np") as file:
-            kind, header = _envelope((file.metadata() or {}).get(_KEY), path, versions)
-            keys = file.keys()
-            if any(file.get_slice(key).get_dtype() == "BF16" for key in keys):
-                bf16()  # Makes the type known to NumPy.
-            return kind, header, {key: file.get_tensor(key) for key in keys}
+            yield file
     except SafetensorError as error:
         raise HalfstepError(
             f"{path}: it is cut off, or not a safetensors file ({error}). Copy it again."

@@ -4,7 +4,7 @@ from dataclasses import replace
 from math import prod
 
 from halfstep.ir.graph import Graph, Node, Op, ShapeError
-from halfstep.ir.heads import Grid, Head, Region, Yolo, heads_of
+from halfstep.ir.heads import AnchorFree, Grid, Head, Region, Yolo, heads_of
 from halfstep.ir.ops import Concat, Conv, GlobalPool, Linear, Pool, SameShape, Softmax
 from halfstep.ir.reshaping import Permute, Reshape
 from halfstep.ir.ssd import MultiBoxLoss, Ssd
@@ -95,6 +95,8 @@ def _slots(head: Head) -> int:
             return len(head.mask)
         case Region():
             return len(head.anchors)
+        case AnchorFree():
+            return 1
         case Grid():
             return head.side**2
     raise ShapeError(

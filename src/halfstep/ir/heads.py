@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from halfstep.ir.graph import Graph, Node, Op, Shape, ShapeError
+from halfstep.ir.graph import Graph, Node, Op, Shape, ShapeError, describe
 
 Anchors = tuple[tuple[float, float], ...]
 """(width, height) pairs"""
@@ -113,6 +113,27 @@ class Grid(Head):
                 f"it needs {self.side}² x (5 x {self.boxes} boxes + {self.classes} classes) = "
                 f"{needed} values, but the layer before gives {channels * height * width}. "
                 f"Set output={needed} there, or correct classes."
+            )
+        return inputs[0]
+
+
+@dataclass(frozen=True, kw_only=True)
+class AnchorFree(Head):
+    """One box for each cell, in four channels, and then a logit for each class.
+
+    The four are the centre's offset from the cell's own, across and down, in cells; and the
+    logarithms of the width and the height, in units of `PRIOR` cells.
+    """
+
+    PRIOR = 4.0
+    LARGEST = 10.0
+    """The bound on those logarithms."""
+
+    def shape(self, inputs: Sequence[Shape]) -> Shape:
+        if len(inputs[0]) != 3 or inputs[0][0] != 4 + self.classes:
+            raise ShapeError(
+                f"it needs a map of 4 + {self.classes} classes = {4 + self.classes} channels, but "
+                f"the layer before gives {describe(inputs[0])}."
             )
         return inputs[0]
 

@@ -339,6 +339,7 @@ REFERENCE: dict[type[Op], Callable[..., Tensor]] = {
     ssd.JoinPriors: lambda _, *inputs: torch.cat(inputs, 2),
     ssd.MultiBoxLoss: on_priors.loss,
     ssd.Ssd: on_priors.detections,
+    heads.AnchorFree: head_output,
     **dict.fromkeys((heads.Yolo, heads.GaussianYolo, heads.Region, heads.Grid), head_output),
     **dict.fromkeys(
         (losses.CrossEntropy, losses.SquaredError, losses.Accuracy),

@@ -12,6 +12,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from halfstep.detection.aligned_loss import aligned_loss
 from halfstep.detection.decode import HeadInputs
 from halfstep.detection.loss import head_loss
 from halfstep.detection.ssd_loss import why_untrainable
@@ -19,7 +20,7 @@ from halfstep.errors import HalfstepError, warn
 from halfstep.ir.classes import class_count
 from halfstep.ir.decoded import DecodedBoxes
 from halfstep.ir.graph import Graph, describe
-from halfstep.ir.heads import Grid, heads_of
+from halfstep.ir.heads import AnchorFree, Grid, heads_of
 from halfstep.ir.losses import Criterion, targets_of
 from halfstep.ir.ops import Cost, Softmax
 from halfstep.ir.ssd import Ssd
@@ -59,7 +60,21 @@ def loss_of(graph: Graph, losses: Mapping[str, float] | None = None) -> Loss:
         return WeightedLosses(graph, losses) if losses else ClassificationLoss(graph)
     if losses:
         warn(f"only the detection head is trained, not the loss of {', '.join(losses)}.")
+    if all(isinstance(head, AnchorFree) for _, head in heads_of(graph)):
+        return AnchorFreeLoss(graph)
     return DetectionLoss(graph)
+
+
+class AnchorFreeLoss:
+    """One term for all heads, which compete for each object. Its gradient is the true one."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.nodes, self.terms, self.classes = HeadInputs(graph).nodes, 1, class_count(graph)
+
+    def __call__(
+        self, values: Sequence[Tensor], targets: Tensor, input_size: tuple[int, int], seen: int
+    ) -> LossOutput:
+        return LossOutput(aligned_loss(values, targets))
 
 
 class WeightedLosses:

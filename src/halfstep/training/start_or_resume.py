@@ -21,6 +21,7 @@ from halfstep.formats.model import Definition, Weights
 from halfstep.formats.reading import read_without_weights
 from halfstep.ir.classes import class_count, with_classes
 from halfstep.network.network import Network
+from halfstep.presets.models import PRESETS, preset_for
 from halfstep.recipe import Recipe
 from halfstep.tasks.task import check_task
 from halfstep.training.checkpoint import Checkpoint
@@ -35,6 +36,7 @@ class TrainOptions:
     model: str
     data: str | None = None
     weights: str | None = None
+    backbone: str | None = None
     names: tuple[str, ...] | None = None
     precision: str | None = None
     bit_depth: int | None = None
@@ -56,6 +58,13 @@ class TrainOptions:
     def __post_init__(self) -> None:
         if self.epochs is not None and self.iterations is not None:
             raise HalfstepError("found both --epochs and --iterations. Give one of them.")
+        if self.model in PRESETS and self.data is None:
+            raise HalfstepError(f"a {self.model} needs DATA to train on. Give a data set.")
+        if self.backbone is not None and self.model not in PRESETS:
+            raise HalfstepError(
+                f"--backbone is for `detector` and `classifier`, and {self.model} has its own "
+                "layers. Leave it out."
+            )
         numbers = {
             "lr": self.rate,
             "compress-clip": self.compress_clip,
@@ -78,12 +87,13 @@ class TrainOptions:
         if _other_path(given, earlier, "data"):
             before = earlier["data"] or "the model's own data"
             warn(f"{given['data']}: the run trained on {before} so far, and goes on with this one.")
-        if _other_path(given, earlier, "weights"):
+        start = {key: earlier.get(key) for key in ("weights", "backbone")}
+        for key in (key for key in start if _other_path(given, start, key)):
             warn(
-                f"{given['weights']}: it is not used, because a resumed run takes its weights from "
+                f"{given[key]}: it is not used, because a resumed run takes its weights from "
                 "its checkpoint. To start from this file, leave out --resume and give a new --out."
             )
-        return cls(**{**earlier, **given, "weights": earlier["weights"]})
+        return cls(**{**earlier, **given, **start})
 
     def recipe(self, written: Recipe) -> Recipe:
         """The model's recipe with the batch and the rate that were asked for."""
@@ -150,13 +160,18 @@ def _fitted_to_data(
 ) -> tuple[Definition, Weights | None, DataSet, DataSet]:
     # A mistake in the model shows before the data is read. The second reading repeats the warnings.
     with warnings.catch_warnings(action="ignore", category=HalfstepWarning):
-        written = read_without_weights(settings.model)
+        written = None if settings.model in PRESETS else read_without_weights(settings.model)
     training, held_out = open_for_training(data, settings.names)
-    check_task(written.graph, training)
-    sample = sample_shape(training) if written.recipe.training_feed else None
-    written, weights = read_named(
-        settings.model, settings.weights, classes=len(training.names), sample=sample
-    )
+    weights: Weights | None
+    if written is None:
+        start = settings.backbone, settings.weights
+        written, weights = preset_for(settings.model, training, *start, settings.batch)
+    else:
+        check_task(written.graph, training)
+        sample = sample_shape(training) if written.recipe.training_feed else None
+        written, weights = read_named(
+            settings.model, settings.weights, classes=len(training.names), sample=sample
+        )
     if weights and settings.names is None and sorted(written.names) == sorted(training.names):
         # The weights already know these classes, perhaps in another order.
         training, held_out = (
@@ -168,7 +183,7 @@ def _fitted_to_data(
 def resumed_run(settings: TrainOptions, checkpoint: Checkpoint) -> tuple[Network, DataSet, DataSet]:
     """The model's file is read again, so that a corrected schedule takes effect."""
     saved = checkpoint.definition
-    written = read_without_weights(settings.model, like=saved)
+    written = saved if settings.model in PRESETS else read_without_weights(settings.model, saved)
     if settings.data is None:
         training, held_out = open_own_data(replace(written, names=saved.names), settings.model)
     else:

@@ -37,7 +37,7 @@ from halfstep.training.checkpoint import LastGoodCheckpoint
 from halfstep.training.forward import EvalMode, fastest_layout, forward_of, to_device, values_in
 from halfstep.training.parallel import Parallelism, Replica, shard_of
 from halfstep.training.schedule import Plateau, lr_at
-from halfstep.training.update_rule import DarknetEma, SolverRule, UpdateRule
+from halfstep.training.update_rule import SolverRule, UpdateRule, WeightAverage
 from halfstep.training.warmup import MomentumWarmup
 
 
@@ -89,7 +89,7 @@ class Trainer:
         # Only then does none of the user's code run in the closures.
         self.stepper.bare = type(model) is Network and task is None
         self.plateau, self.last_good = Plateau(), LastGoodCheckpoint()
-        self.average = DarknetEma(model, recipe.ema, recipe.iterations)
+        self.average = WeightAverage(model, recipe)
         self._momentum = MomentumWarmup(model, self.shard) if isinstance(model, Network) else None
         warn_if_all_zero(model.parameters())
         self._replica = Replica(model, parallelism, device) if self.group.size > 1 else None
@@ -183,7 +183,7 @@ class Trainer:
             warn(f"iteration {update}: skipped the batch for bad data in {', '.join(files)}.")
             return metrics
         self.rule.after()
-        self.average.update(update, shard.stride)
+        self.average.update(recipe, update, shard.stride)
         metrics.loss, metrics.outputs = result.loss / task.loss.terms, outputs
         metrics.correct = sum(map(int, correct.values())) if correct else None
         self.plateau.update(recipe.schedule, update, metrics.loss)

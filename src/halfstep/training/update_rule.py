@@ -10,7 +10,7 @@ which is PyTorch's SGD on the loss per image.
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from math import sqrt
+from math import exp, sqrt
 
 import torch
 from torch import Tensor, nn
@@ -22,12 +22,17 @@ from halfstep.network.network import Network
 from halfstep.optim.pure import unpacked
 from halfstep.optim.solver import HISTORIES, SolverOptimizer
 from halfstep.recipe import Drift, LayerTraining, Recipe, Solver
+from halfstep.torch_compat import foreach_lerp_
 
 _USUAL = LayerTraining()
 History = Sequence[Mapping[str, Tensor]]
 """For each of the method's one or two histories, its tensors by their keys in the network."""
 _SETTLING = 1000
 """Updates that follow the switch to the average, in which batch-norm statistics catch up."""
+_AVERAGED_EVERY = 4
+"""Neighbouring updates' weights are much alike, and each reading of them takes time."""
+_AVERAGE_STARTS = 4
+"""So many time constants before the end. Earlier weights would make up under 2% of the result."""
 
 
 class UpdateRule:
@@ -121,6 +126,8 @@ def _optimizer(
         {"params": parameters, "weight_decay": update.decay if decays else 0.0}
         for parameters, decays in groups
     ]
+    if update.rule == "adamw":
+        return torch.optim.AdamW(settings, betas=update.betas, eps=update.eps, fused=fused or None)
     if update.rule == "adam":
         # Darknet's Adam sees the summed gradient, against which eps is B times smaller.
         eps = update.eps / recipe.batch
@@ -199,32 +206,41 @@ def _drifted(start: float, drift: Drift | None, over: float) -> float:
     return start if drift is None else start + (drift.end - start) * over**drift.power
 
 
-class DarknetEma:
-    """A moving average from halfway through a run. It replaces the weights near the end."""
+class WeightAverage:
+    """A moving average of the weights over the later part of a run, which then replaces them.
 
-    def __init__(self, model: nn.Module, decay: float, last: int) -> None:
-        self._parameters = dict(model.named_parameters())
-        self._decay = decay
-        self._start, self._switch = last // 2, last - _SETTLING
+    Darknet's does so a while before the end. `Recipe.average` has batch norm's statistics too, and
+    does so with the last update.
+    """
+
+    def __init__(self, model: nn.Module, recipe: Recipe) -> None:
+        self._weights: dict[str, Tensor] = dict(model.named_parameters())
+        if recipe.average:
+            self._weights |= {key: x for key, x in model.named_buffers() if ".running_" in key}
         self.tensors: dict[str, Tensor] = {}
         """FP32 whatever the weights are: 16 bits would round every one of its steps away."""
 
     @torch.no_grad()
-    def update(self, update: int, stride: int = 1) -> None:
+    def update(self, recipe: Recipe, update: int, stride: int = 1) -> None:
         """`stride` is how far the count moves with each update."""
-        if not self._decay or update < self._start:
+        last, every, decay = recipe.iterations, 1, recipe.ema
+        start, switch = last // 2, last - _SETTLING
+        if span := recipe.average * last:
+            start, switch, every = round(last - _AVERAGE_STARTS * span), last, _AVERAGED_EVERY
+            decay = exp(-every / span)
+        if not decay or update < start:
             return
         if not self.tensors:
-            self.load(self._parameters)
-        elif update < self._switch:
-            for name, weight in self._parameters.items():
-                self.tensors[name].lerp_(weight.float(), 1 - self._decay)
-        elif update < self._switch + stride:
-            for name, weight in self._parameters.items():
+            self.load(self._weights)
+        elif update < switch and update % every < stride:
+            latest = [self._weights[name].float() for name in self.tensors]
+            foreach_lerp_(list(self.tensors.values()), latest, 1 - decay)
+        elif switch <= update < switch + stride:
+            for name, weight in self._weights.items():
                 weight.copy_(self.tensors[name])
 
     def load(self, tensors: Mapping[str, Tensor]) -> None:
         self.tensors = {
-            name: tensor.detach().to(self._parameters[name].device, torch.float32, copy=True)
+            name: torch.empty_like(self._weights[name], dtype=torch.float32).copy_(tensor.detach())
             for name, tensor in tensors.items()
         }

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from halfstep.errors import HalfstepError
-from halfstep.ir.heads import Yolo, heads_of
+from halfstep.ir.heads import AnchorFree, Yolo, heads_of
 from halfstep.network.network import Network
 from halfstep.training.parallel import Shard
 
@@ -70,10 +70,13 @@ def init_detection_heads(network: Network) -> None:
     for node, head in heads_of(network.graph):
         layer = node.inputs[0]
         bias = parameters.get(f"{layer}.conv.bias")
-        # The other heads multiply Δ by the logistic's slope, so they would hardly leave this start.
-        if not isinstance(head, Yolo) or head.new_coords:
+        if layer not in network.fresh or bias is None:
             continue
-        if layer in network.fresh and bias is not None:
-            parameters[f"{layer}.conv.weight"].mul_(_WEIGHT_FACTOR)
-            objectness = bias.view(len(head.mask), -1)[:, -head.classes - 1]
-            objectness.fill_(math.log(_OBJECT_SHARE / (1 - _OBJECT_SHARE)))
+        if isinstance(head, AnchorFree):
+            scores = bias[4:]
+        elif isinstance(head, Yolo) and not head.new_coords:
+            scores = bias.view(len(head.mask), -1)[:, -head.classes - 1]
+        else:  # These multiply Δ by the logistic's slope, so they would hardly leave such a start.
+            continue
+        parameters[f"{layer}.conv.weight"].mul_(_WEIGHT_FACTOR)
+        scores.fill_(math.log(_OBJECT_SHARE / (1 - _OBJECT_SHARE)))

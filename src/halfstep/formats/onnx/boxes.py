@@ -15,7 +15,7 @@ from halfstep.formats.arrays import FP32, Array
 from halfstep.formats.onnx.builder import Builder
 from halfstep.ir.decoded import DecodedBoxes
 from halfstep.ir.graph import Shape
-from halfstep.ir.heads import GaussianYolo, Grid, Head, Region, Yolo
+from halfstep.ir.heads import AnchorFree, GaussianYolo, Grid, Head, Region, Yolo
 from halfstep.ir.ssd import PriorBox, Selection, Ssd
 
 _POINTS = {"center": 0.0, "left_top": -0.5, "right_bottom": 0.5}
@@ -37,6 +37,8 @@ def decode(
     match head:
         case Yolo() | Region():
             return _anchored(b, head, inputs[0], shapes[0], image)
+        case AnchorFree():
+            return _anchor_free(b, head, inputs[0], shapes[0])
         case Grid():
             return _grid(b, head, inputs[0])
         case Ssd():
@@ -169,6 +171,17 @@ def _anchored(b: Builder, head: Yolo | Region, raw: str, shape: Shape, image: Sh
         centres = b("Sub", centres, b.affine(halves, 2 * offset))
     count = rows * columns * len(chosen)
     scores = b.reshape(b("Mul", classes, weight), count, head.classes)
+    return Decoded(b.reshape(_corners(b, centres, halves), count, 4), scores, count)
+
+
+def _anchor_free(b: Builder, head: AnchorFree, raw: str, shape: Shape) -> Decoded:
+    _, rows, columns = shape
+    count, grid = rows * columns, _floats([float(columns), float(rows)])
+    fields = b.reshape(b("Transpose", raw, perm=(0, 2, 3, 1)), rows, columns, 1, -1)
+    position, size, classes = b.several(3, "Split", fields, [2, 2, head.classes], axis=-1)
+    centres = b("Div", b("Add", position, b("Add", _cells(b, rows, columns), 0.5)), grid)
+    halves = b("Mul", b("Exp", b("Min", size, head.LARGEST)), head.PRIOR / 2 / grid)
+    scores = b.reshape(b("Sigmoid", classes), count, head.classes)
     return Decoded(b.reshape(_corners(b, centres, halves), count, 4), scores, count)
 
 

@@ -1,0 +1,1 @@
+"""`train detector` and `train classifier`: a network and a recipe that are made for the data."""
