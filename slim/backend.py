@@ -22,7 +22,7 @@ def without_pytorch(pyproject: str) -> str:
     text, count = re.subn(r'"torch>=[^"]*"', ", ".join(f'"{each}"' for each in extra), pyproject)
     if count != 1:
         raise ValueError(f"pyproject.toml requires torch {count} times, not once")
-    return text
+    return re.sub(r' *"huggingface-hub>=.*\n', "", text)  # Only training downloads anything.
 
 
 def _in_a_copy(hook: Callable[..., str]) -> Callable[..., str]:

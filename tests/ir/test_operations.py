@@ -126,6 +126,7 @@ CASES = [
     heads.Yolo(classes=1, anchors=((2.0, 3.0), (4.0, 5.0)), mask=(0, 1)),
     heads.GaussianYolo(classes=3, anchors=((2.0, 3.0),), mask=(0,)),
     heads.Region(classes=7, anchors=((2.0, 3.0),), softmax=True),
+    heads.AnchorFree(classes=8),
     (heads.Grid(classes=7, side=1), GATE),
     (decoded.DecodedBoxes(classes=3, layout="columns", selection=SSD.selection), TABLE),
     (losses.CrossEntropy(), VECTOR, LABEL),

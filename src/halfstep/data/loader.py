@@ -99,7 +99,7 @@ class Loader:
         self._seed = seed
         self.iterations = iterations
         self._gpu = torch.cuda.current_device() if pin_memory else None
-        shrink = augmentation.zoom and partial(shrunk, size=shape[1:], preprocessing=preprocessing)
+        shrink = partial(shrunk, shape[1:], preprocessing) if augmentation.zoom else None
         self._cache = ImageCache(shape[0], cache_bytes, self._preprocessing.bit_depth, shrink)
         self._gathers = (
             isinstance(dataset, ClassificationSet)

@@ -24,8 +24,8 @@ _VISIBLE = 0.3
 """An object with less of its area in view is not trained on."""
 
 
-def shrunk(image: Image, size: Size, preprocessing: Preprocessing) -> Image:
-    """No larger than augmenting it for an input of `size` has a use for."""
+def shrunk(size: Size, preprocessing: Preprocessing, image: Image) -> Image:
+    """The image, no larger than augmenting it for an input of `size` has a use for."""
     fitted = resized_size((image.shape[0], image.shape[1]), size, preprocessing.fit)
     height, width = (
         min(round(x * _KEPT), own) for x, own in zip(fitted, image.shape, strict=False)
@@ -85,12 +85,14 @@ class ZoomAugmenter:
         height, width = resized_size(source, self.size, self.preprocessing.fit)
         scale = zoom.scale[0] * (zoom.scale[1] / zoom.scale[0]) ** random.random()
         aspect = sqrt(zoom.aspect ** random.uniform(-1, 1))
+        room = tile.shape[1]
         rows, down, y, high = self._span(source[0], height * scale / aspect, tile.shape[0])
-        columns, across, x, wide = self._span(source[1], width * scale * aspect, tile.shape[1])
+        columns, across, x, wide = self._span(source[1], width * scale * aspect, room)
         size = across.stop - across.start, down.stop - down.start
         part = cv2.resize(image[rows, columns], size)
         if self.settings.flip and random.random() < 0.5:
-            part, x, wide = cv2.flip(part, 1), across.start + across.stop - x, -wide
+            part, x, wide = cv2.flip(part, 1), room - x, -wide
+            across = slice(room - across.stop, room - across.start)
         tile[down, across] = as_image(part)
         return (x, y), (wide, high)
 

@@ -1,0 +1,1 @@
+"""Only pretrained backbones need it, and `make gpu-check` downloads none."""
