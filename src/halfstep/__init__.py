@@ -7,6 +7,7 @@ from halfstep.errors import HalfstepError, HalfstepWarning, needing_pytorch
 
 if TYPE_CHECKING:
     from halfstep import distributed
+    from halfstep.api import convert, evaluate, train, tune
     from halfstep.engine.compiler import compile
     from halfstep.network.loading import load
     from halfstep.policy import Policy, Rule
@@ -23,14 +24,19 @@ __all__ = [
     "Rule",
     "audit",
     "compile",
+    "convert",
     "distributed",
+    "evaluate",
     "load",
     "prepare",
+    "train",
+    "tune",
     "unprepare",
 ]
 
 # Imported on first use, so that `halfstep --help` does not wait for PyTorch.
 _HOMES = {
+    **dict.fromkeys(("convert", "evaluate", "train", "tune"), "halfstep.api"),
     "DivergenceError": "halfstep.precision.repair",
     "Policy": "halfstep.policy",
     "Rule": "halfstep.policy",

@@ -43,7 +43,8 @@ def data_of(**lists):
     ],
 )
 def test_training_images_are_never_called_held_out(cli, images, valid, expected):
-    page = page_of(cli, data_of(train=images[:8], **({"valid": images[valid]} if valid else {})))
+    data = data_of(train=images[:8], **({"valid": images[valid]} if valid else {}))
+    page = page_of(cli, data, "tiny.cfg", "--no-holdout")
     assert expected in page
     assert not re.search("held.out", page)
 

@@ -26,16 +26,15 @@ _LISTED = 30
 @options.score("--min-score", help="AP is of the boxes that score more.  [default: 0.005]")
 @options.switch("--coco", help="Also COCO's AP and AR. Needs the coco extra.")
 @options.inference
-def command(data: str, split: str | None, as_json: bool, **flags: Any) -> None:
+def command(data: str, as_json: bool, **flags: Any) -> None:
     """Score a detector or a classifier on a data set."""
     from halfstep.commands.evaluate import evaluate_model
-    from halfstep.commands.model_options import ModelOptions
     from halfstep.tasks.evaluate import DetectionScores
 
-    scoring = options.take(flags, "iou", "points", "threshold", "min_score", "nms", "coco", "top")
-    dataset, scores = evaluate_model(ModelOptions(**flags), data, split, **scoring)
+    result = evaluate_model(data=data, **flags)
+    dataset, scores = result.dataset, result.scores
     if as_json:
-        show_json({"split": dataset.split} | scores.as_json())
+        show_json(result.as_json())
     else:
         images = f"on the {counted(len(dataset), 'image')} of {dataset.split or data}"
         if isinstance(scores, DetectionScores):

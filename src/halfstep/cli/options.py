@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import click
+from click.core import ParameterSource
 
 Decorator = Callable[[Any], Any]
 
@@ -47,6 +48,15 @@ def together(*options: Decorator) -> Decorator:
 def take(flags: dict[str, Any], *names: str) -> dict[str, Any]:
     """Removes a command's own options from `flags`, which leaves those of its model."""
     return {name: flags.pop(name) for name in names}
+
+
+def given(context: click.Context) -> dict[str, Any]:
+    """The parameters that the user gave, but for `--json`."""
+    return {
+        name: value
+        for name, value in context.params.items()
+        if context.get_parameter_source(name) is not ParameterSource.DEFAULT and name != "as_json"
+    }
 
 
 model = together(

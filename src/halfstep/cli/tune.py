@@ -51,11 +51,9 @@ def command(out: Path, goal: Any, as_json: bool, **flags: Any) -> None:
 
     The search runs MODEL on the training images of DATA. The held-out ones confirm its choice.
     """
-    from halfstep.commands.model_options import ModelOptions
     from halfstep.tuning.tune import tune_model
 
-    settings = options.take(flags, "data", "max_drop", "allow", "images")
-    report, conclusion = tune_model(ModelOptions(**flags), out=out, goal=goal, **settings)
+    report, conclusion = tune_model(out=out, goal=goal, **flags)
     if as_json:
         return show_json(report)
     _show_layers(report["layers"])

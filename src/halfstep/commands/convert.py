@@ -2,6 +2,7 @@
 
 import os
 from collections import Counter
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,7 @@ from halfstep.commands.engines import policy_for
 from halfstep.commands.model_options import ModelOptions
 from halfstep.errors import HalfstepError, counted, warn
 from halfstep.formats.onnx import libraries
-from halfstep.formats.onnx.writer import Options
+from halfstep.formats.onnx.writer import Options, Outputs
 from halfstep.formats.reading import weight_files
 from halfstep.formats.writing import checked_suffix
 from halfstep.network.export import save_onnx
@@ -21,15 +22,28 @@ from halfstep.policy import Policy, inference_policy
 from halfstep.quantize.calibration_data import at_calibration_depth, calibration_inputs
 from halfstep.replaced_files import Keeper
 
+_FOR_ONNX = ("calibrate", "ranges", "outputs", "threshold", "nms", "symmetric")
 _COMPARED = 4
 """Calibration images on which the file is compared with its source."""
 
 
-def convert(
-    model: ModelOptions, out: Path, onnx: Options
+def convert_model(
+    given: Collection[str],
+    *,
+    out: Path,
+    outputs: Outputs,
+    threshold: float,
+    nms: float | None,
+    symmetric: bool,
+    **flags: Any,
 ) -> tuple[dict[str, Any], Comparison | None]:
-    """Returns the report that `--json` prints, and how an ONNX file compares with its source."""
-    suffix = checked_suffix(out)
+    """Takes the command's parameters, and the names of those that the user gave.
+
+    Returns the report that `--json` prints, and how an ONNX file compares with its source.
+    """
+    suffix, model = checked_suffix(out), ModelOptions(**flags)
+    _check_flags(suffix, outputs, given)
+    onnx = Options(outputs=outputs, threshold=threshold, overlap=nms, symmetric=symmetric)
     for source in (model.model, *weight_files(model.model, model.weights)):
         if source and os.path.exists(source) and out.exists() and out.samefile(source):
             raise HalfstepError(f"{out}: that is the file being converted. Choose another name.")
@@ -56,6 +70,20 @@ def convert(
             warn("the model's weights are random, and so are the file's. Give --weights.")
     report = {"file": out, "precision": str(policy), "bytes": out.stat().st_size}
     return report | (found or {}), compared
+
+
+def _check_flags(suffix: str, outputs: str, given: Collection[str]) -> None:
+    needs = dict.fromkeys(_FOR_ONNX if suffix != ".onnx" else (), "an .onnx file")
+    if suffix == ".onnx" and outputs != "nms":
+        needs = dict.fromkeys(("threshold", "nms"), "--outputs nms")
+    if suffix not in (".onnx", ".safetensors"):
+        needs |= dict.fromkeys(("mean", "scale", "channel_order"), "an .onnx or .safetensors file")
+    if suffix not in (".onnx", ".safetensors", ".cfg"):
+        needs["bit_depth"] = "an .onnx, .safetensors or .cfg file"
+    for name, what in needs.items():
+        if name in given:
+            flag = name.replace("_", "-")
+            raise HalfstepError(f"--{flag} is for {what}. Ask for that, or leave it out.")
 
 
 def _write_onnx(

@@ -1,5 +1,8 @@
 """Scoring a model's files on a data set."""
 
+from dataclasses import dataclass
+from typing import Any
+
 from halfstep.commands.model_options import ModelOptions
 from halfstep.console import progress
 from halfstep.data.samples import DataSet
@@ -8,21 +11,30 @@ from halfstep.tasks.evaluate import Scores, Scoring, evaluate, own_scoring
 from halfstep.tasks.pipeline import Search
 
 
+@dataclass(frozen=True)
+class Evaluated:
+    dataset: DataSet
+    scores: Scores
+
+    def as_json(self) -> dict[str, Any]:
+        return {"split": self.dataset.split} | self.scores.as_json()
+
+
 def evaluate_model(
-    model: ModelOptions,
-    data: str,
-    split: str | None = None,
     *,
-    iou: float | None = None,
-    points: int | None = None,
-    threshold: float = 0.25,
-    min_score: float | None = None,
-    nms: float | None = None,
-    coco: bool = False,
-    top: int = 5,
-) -> tuple[DataSet, Scores]:
-    """None leaves a setting to the model's own rules for scoring."""
-    definition, make_engine = model.for_images(scoring=True)
+    data: str,
+    split: str | None,
+    iou: float | None,
+    points: int | None,
+    threshold: float,
+    min_score: float | None,
+    nms: float | None,
+    coco: bool,
+    top: int,
+    **flags: Any,
+) -> Evaluated:
+    """Takes the command's parameters. None leaves a setting to the model's own rules."""
+    definition, make_engine = ModelOptions(**flags).for_images(scoring=True)
     own = own_scoring(definition)
     floor = own.search.threshold if min_score is None else min_score
     scoring = Scoring(
@@ -34,7 +46,7 @@ def evaluate_model(
         coco=coco,
         top=top,
     )
-    dataset = open_dataset(data, split, definition.names or None)
+    dataset = open_dataset(data, split, definition.names or None, definition.holdout)
     engine = make_engine()
     with progress("Scoring", len(dataset)) as bar:
-        return dataset, evaluate(engine, dataset, scoring, bar)
+        return Evaluated(dataset, evaluate(engine, dataset, scoring, bar))

@@ -9,6 +9,7 @@ from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
 from halfstep.console import note
+from halfstep.data.holdout import recorded_beside
 from halfstep.data.model_names import read_named
 from halfstep.errors import HalfstepError
 from halfstep.files import StrPath
@@ -34,7 +35,7 @@ class ModelOptions:
 
     model: str
     weights: StrPath | None = None
-    names: StrPath | None = None
+    names: StrPath | Sequence[str] | None = None
     mean: str | None = None
     scale: str | None = None
     channel_order: Any = None
@@ -52,7 +53,10 @@ class ModelOptions:
         return select_device(self.device, self.threads, self.seed)
 
     def read(self) -> tuple[Definition, Weights | None]:
-        return read_named(self.model, self.weights, self.names)
+        definition, weights = read_named(self.model, self.weights, self.names)
+        if self.weights and not definition.holdout:
+            definition = replace(definition, holdout=recorded_beside(self.weights))
+        return definition, weights
 
     def in_session(self, precisions: Sequence[str] = ()) -> bool:
         """For an ONNX file or without PyTorch, unless something is asked that a session lacks."""

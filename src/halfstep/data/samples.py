@@ -55,6 +55,8 @@ class _DataSet:
     """Whether training takes the samples as they come, instead of shuffling them."""
     unscaled: bool = False
     """Whether the images were made for the model, which cuts its input straight from them."""
+    digests: tuple[str, ...] = ()
+    """Of a part that Halfstep held out itself: what identifies its images."""
 
 
 @dataclass(frozen=True, eq=False)

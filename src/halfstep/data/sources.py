@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -10,6 +10,7 @@ from halfstep.data.class_folders import class_folder_splits
 from halfstep.data.class_mapping import remap_classes
 from halfstep.data.csv_boxes import csv_splits, csv_splits_in, is_box_table
 from halfstep.data.darknet_data import DataFile
+from halfstep.data.holdout import SPLIT, find_again
 from halfstep.data.idx import idx_splits, is_idx
 from halfstep.data.image_list import is_labelled_list, list_splits, read_labelled_list
 from halfstep.data.images import entries_of, is_image
@@ -32,30 +33,52 @@ _KINDS = (
     "Give a Darknet .data, a YOLO data.yaml, a COCO JSON, a CSV of boxes, a VOC folder, a folder "
     "of class folders, a folder of IDX files, an LMDB, a list of images and classes, or `mnist`."
 )
+_FOR_SCORING = (None, "test", *VALIDATION, SPLIT)
 _DESCRIPTIONS = (".data", ".dataset", ".yaml", ".yml")
 
 
+Divide = Callable[[DataSet], tuple[DataSet, DataSet] | None]
+"""Makes a training part and a held-out part of a lone split, if it can."""
+
+
 def open_dataset(
-    source: StrPath, split: str | None = None, names: Sequence[str] | None = None
+    source: StrPath,
+    split: str | None = None,
+    names: Sequence[str] | None = None,
+    holdout: Sequence[str] = (),
 ) -> DataSet:
     """One split of a data set, its classes numbered as in `names` if those are given.
 
     Without `split` it is the part to score on. "train" is always the part that training uses,
-    and "test" is the held-out part where none has that name.
+    and "test" is the held-out part where none has that name. `holdout` is a model's: if `train`
+    held those images out of this data set, they are that part, and "all" is both parts.
     """
     splits = _splits_of(source, names)
     while True:
         chosen = _choose(splits, split, source)
         try:
-            return _read(splits, chosen, names, source)
+            dataset = _read(splits, chosen, names, source)
+            break
         except EmptySplitError:
             if chosen != splits.held_out or chosen == splits.named or len(splits.readers) == 1:
                 raise
             splits = _without_empty(splits, source)
+    if chosen != splits.training or split not in (*_FOR_SCORING, *TRAINING):
+        return dataset
+    if parts := find_again(dataset, holdout):
+        return parts[split not in TRAINING]
+    if split == SPLIT:
+        raise HalfstepError(
+            f"{source}: the model's file names no images that were held out from it. Give the "
+            "model and the data set of one run, or choose another split."
+        )
+    if split not in TRAINING and chosen not in (split or splits.named, "test", *VALIDATION):
+        _warn_of_training_images(source)
+    return dataset
 
 
 def open_for_training(
-    source: StrPath, names: Sequence[str] | None = None
+    source: StrPath, names: Sequence[str] | None = None, divide: Divide = lambda _: None
 ) -> tuple[DataSet, DataSet]:
     """The training split and the held-out split, with the same classes."""
     splits = _splits_of(source, names)
@@ -67,6 +90,8 @@ def open_for_training(
         except EmptySplitError:
             splits = _without_empty(splits, source)
     else:
+        if parts := divide(training):
+            return parts
         _warn_of_training_images(source)
         return training, training
     if shared := _paths_of(training) & _paths_of(held_out):
@@ -133,8 +158,8 @@ def _choose(splits: Splits, asked: str | None, source: StrPath) -> str:
     for name in candidates:
         if name is not None and name in splits.readers:
             return name
-    if asked in (None, "test", *VALIDATION) and splits.training and not splits.held_out:
-        _warn_of_training_images(source)
+    lone = asked in (*_FOR_SCORING, "all") and not splits.held_out
+    if splits.training and (lone or asked == SPLIT):
         return splits.training
     raise HalfstepError(
         f"{source}: it has no `{asked or 'test'}` split, only {some_of(list(splits.readers), 10)}. "

@@ -33,6 +33,8 @@ class Definition:
     """The precision that the model asks for, should the user not."""
     traced: bool = False
     """Whether it comes from a program, and so holds for its declared input sizes only."""
+    holdout: tuple[str, ...] = field(default=(), compare=False, repr=False)
+    """The digests of the images that `train` held out from a data set without a split for that."""
 
     def postprocessing(self) -> set[str]:
         """A traced model's nodes after its last weights, as for box decoding. They stay in FP32."""

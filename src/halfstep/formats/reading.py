@@ -39,6 +39,7 @@ def read(
         origin, stored = saved
         _check_same_model(origin.graph, definition.graph, weights, options.any_classes)
         definition = definition.with_bit_depth(origin.preprocessing.bit_depth)
+        definition = replace(definition, holdout=origin.holdout)
         if class_count(origin.graph) == class_count(definition.graph):
             definition = replace(definition, names=origin.names or definition.names)
     elif found.weights_from:

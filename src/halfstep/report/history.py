@@ -53,6 +53,8 @@ class History:
         self.iteration = 0
         self.time = 0.0
         """Of the latest record, in Unix seconds. A step's is estimated."""
+        self.seconds_left: float | None = None
+        """As the run last estimated it."""
         self.settings = RunSettings()
         self.changes: set[str] = set()
         """The names of the settings that changed on resuming, the precision among them."""
@@ -87,6 +89,7 @@ class History:
         match event:
             case "step":
                 self.steps.add(StepBucket.of(record))
+                self.seconds_left = float(record["left"]) if "left" in record else None
             case "start" | "resume":
                 self._begin(record)
             case "plan":
@@ -114,6 +117,11 @@ class History:
     @property
     def precision(self) -> str:
         return self.layers.policy or self.settings.asked
+
+    @property
+    def best(self) -> EvalScore | None:
+        """Of equal scores, the latest."""
+        return max(reversed(self.scores), key=lambda score: score.value, default=None)
 
     @property
     def shares(self) -> dict[str, float]:

@@ -61,10 +61,12 @@ class StepMetrics:
     """The part of `seconds` spent waiting for the other ranks."""
     sent: int = 0
     """Bytes of gradients, by this rank."""
+    left: float | None = None
+    """The seconds that the run is expected to take from here, if something estimates them."""
 
     def as_record(self) -> dict[str, Any]:
         """The keys of the log's `step` record."""
-        return {
+        record = {
             "loss": self.loss,
             "rate": self.lr,
             "scale": self.result.scale,
@@ -73,7 +75,10 @@ class StepMetrics:
             "size": self.size,
             "seconds": round(self.seconds, 6),
             "waited": round(self.waited, 6),
-        } | ({"sent": self.sent, "network": round(self.network, 6)} if self.sent else {})
+        }
+        if self.sent:
+            record |= {"sent": self.sent, "network": round(self.network, 6)}
+        return record if self.left is None else record | {"left": round(self.left, 1)}
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from halfstep.data.bit_depth import bit_depth_for_training
 from halfstep.data.images import decoded_size, read_image
 from halfstep.data.samples import DataSet, DetectionSet, files_of, images_of, subset
-from halfstep.data.sources import open_feed
+from halfstep.data.sources import Divide, open_feed
 from halfstep.errors import EmptySplitError, HalfstepError, warn
 from halfstep.files import StrPath
 from halfstep.formats.image_file import UNSUPPORTED
@@ -28,13 +28,17 @@ from halfstep.recipe import Feed
 _SAMPLED = 1000
 
 
-def open_own_data(definition: Definition, model: StrPath) -> tuple[DataSet, DataSet]:
+def open_own_data(
+    definition: Definition, model: StrPath, divide: Divide = lambda _: None
+) -> tuple[DataSet, DataSet]:
     """The images to train on and to score on, from the model's data layers."""
     recipe = definition.recipe
     training = open_own(definition, recipe.training_feed, model)
     if recipe.test_feed is not None:
         with suppress(EmptySplitError):
             return training, open_feed(recipe.test_feed, training.names)
+    if parts := divide(training):
+        return parts
     warn(f"{model}: it has no test data, so the scores are on the training images.")
     return training, training
 

@@ -63,7 +63,10 @@ class EvalMode:
         modes = {module: module.training for module in self.model.modules()}
         try:
             forward = forward_of(self.model.eval())
-            return forward(to_device(x, self.device, self.layout), self.definition.graph.outputs)
+            graph = self.definition.graph
+            values = forward(to_device(x, self.device, self.layout), graph.outputs)
+            logits = not isinstance(self.model, Network) and graph.outputs == ("logits",)
+            return (values[0].flatten(1).softmax(1),) if logits else values
         finally:
             for module, mode in modes.items():
                 module.training = mode

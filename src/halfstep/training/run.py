@@ -1,9 +1,10 @@
 """`halfstep train`: one run in its folder, from its first checkpoint to its model files."""
 
 import math
+import shutil
 import time
 import warnings
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict
 from pathlib import Path
@@ -11,17 +12,19 @@ from typing import Any
 
 import torch
 
+from halfstep.data.holdout import write_record
 from halfstep.data.names import write_names
 from halfstep.devices import out_of_memory_as
 from halfstep.distributed.process_group import SINGLE_PROCESS, ProcessGroup
 from halfstep.errors import HalfstepError, HalfstepWarning, warn
-from halfstep.files import WriteError
+from halfstep.files import WriteError, replacing
 from halfstep.formats.model import Weights
 from halfstep.formats.model_file import read_model
 from halfstep.network.network import Network
 from halfstep.replaced_files import Keeper
 from halfstep.report.meters import Meters
 from halfstep.tasks.evaluate import Progress
+from halfstep.training.best import BestModel
 from halfstep.training.callbacks import Callback, Checkpointer, EvalResult, Evaluator, Reason
 from halfstep.training.checkpoint import Checkpoint, write_checkpoint
 from halfstep.training.logger import Logger
@@ -29,7 +32,9 @@ from halfstep.training.parallel import Parallelism
 from halfstep.training.run_folder import RunFolder, default_folder
 from halfstep.training.schedule import rescaled
 from halfstep.training.start_or_resume import TrainOptions, new_run, resumed_run
+from halfstep.training.time_left import TimeLeft
 from halfstep.training.trainer import Trainer
+from halfstep.training.user_module import UserModule, save_module
 
 _FOR_RANKS = ("compress", "compress_clip", "error_feedback", "bucket_mb")
 """The options that are fields of `Parallelism`, in its order."""
@@ -47,11 +52,13 @@ def open_run(
     resume: bool = False,
     graph: bool = False,
     group: ProcessGroup = SINGLE_PROCESS,
+    module: UserModule | None = None,
 ) -> Iterator["Run"]:
     """Holds the folder `out` for a new run, or with `resume` for the one in it, if there is one.
 
-    `given` are the fields of `TrainOptions` that the user gave. Only rank 0 of `group` touches
-    the folder, so the ranks need no file system in common.
+    `given` are the fields of `TrainOptions` that the user gave. A `module` takes the place of the
+    model's file. Only rank 0 of `group` touches the folder, so the ranks need no file system in
+    common.
     """
     for name in _FOR_RANKS if group.size == 1 else ():
         if name in given:
@@ -62,7 +69,7 @@ def open_run(
         if group.is_main:
             stack.enter_context(folder.locked())
         stack.enter_context(out_of_memory_as())
-        run = Run(folder, given, device, resume, graph, group)
+        run = Run(folder, given, device, resume, graph, group, module)
         if group.is_main:
             request, sets = asdict(run.settings), (run.training, run.held_out)
             stack.enter_context(Logger(folder, run.trainer, request, *sets, run.last))
@@ -70,7 +77,7 @@ def open_run(
 
 
 class Run(Checkpointer):
-    """A trainer and its data. As a callback, it keeps the folder's checkpoints."""
+    """A trainer and its data. As a callback, it keeps the folder's checkpoints and best model."""
 
     def __init__(
         self,
@@ -80,23 +87,30 @@ class Run(Checkpointer):
         resume: bool,
         graph: bool,
         group: ProcessGroup,
+        module: UserModule | None = None,
     ) -> None:
         checkpoint = group.broadcast(folder.checkpoint_to_resume(resume) if group.is_main else None)
-        if checkpoint is None:
-            settings = TrainOptions(**given)
-            network, self.training, self.held_out = new_run(settings)
+        request = checkpoint.state["request"] if checkpoint else None
+        settings = TrainOptions.resuming(request, given) if request else TrainOptions(**given)
+        model: Any
+        task = None
+        if module:
+            model = module.module
+            task, self.training, self.held_out = module.start(settings, checkpoint)
+        elif checkpoint:
+            model, self.training, self.held_out = resumed_run(settings, checkpoint)
         else:
-            settings = TrainOptions.resuming(checkpoint.state["request"], given)
-            network, self.training, self.held_out = resumed_run(settings, checkpoint)
-        self.folder, self.settings = folder, settings
-        self.last = settings.length(network.definition.recipe, len(self.training))
+            model, self.training, self.held_out = new_run(settings)
+        self.folder, self.settings, recipe = folder, settings, (task or model).definition.recipe
+        self.last = settings.length(recipe, len(self.training))
         """The iteration to stop after."""
         compression = (getattr(settings, name) for name in _FOR_RANKS)
         self.trainer = trainer = Trainer(
-            network,
-            rescaled(network.definition.recipe, self.last),
+            model,
+            rescaled(recipe, self.last),
             settings.precision,
             device,
+            task=task,
             seed=settings.seed,
             graph=graph,
             parallelism=Parallelism(group, "halfstep", *compression),
@@ -108,6 +122,9 @@ class Run(Checkpointer):
             folder.tidy_checkpoints(checkpoint.iteration, trainer.last_good.name)
         elif group.is_main:  # Before any other file, so that a folder is empty or can be resumed.
             self._write_checkpoint()
+        if group.is_main and self.held_out.digests:
+            write_record(folder.holdout, self.held_out)
+        self.best = BestModel(folder, self.held_out)
         if (every := settings.evaluate_every) is None:
             every = min(max(math.ceil(self.last / 5), 100), 5000)
         self._evaluator = Evaluator(self.held_out, every, until=self.last)
@@ -116,7 +133,7 @@ class Run(Checkpointer):
     def train(self, callbacks: Iterable[Callback] = ()) -> None:
         """Trains to the last iteration, with evaluations and checkpoints after `callbacks`."""
         trainer, before = self.trainer, self.trainer.callbacks
-        trainer.callbacks = [*before, *callbacks, self._evaluator, self]
+        trainer.callbacks = [TimeLeft(self._work_left), *before, *callbacks, self._evaluator, self]
         try:
             trainer.fit(self.training, self.last, cache_bytes=self.settings.cache_mb << 20)
         finally:
@@ -128,13 +145,23 @@ class Run(Checkpointer):
         if group.is_main:  # A finished run that was resumed may well end worse than it was.
             with Keeper().keeping(folder.model, folder.caffemodel, *folder.darknet_files):
                 stored = self._write_model()
-        return self._evaluator.evaluate(self.trainer, group.broadcast(stored), progress)
+        evaluation = self._evaluator.evaluate(self.trainer, group.broadcast(stored), progress)
+
+        def copy() -> None:
+            with replacing(folder.best) as scratch:
+                shutil.copyfile(folder.model, scratch)
+
+        self._keep_if_best(evaluation, copy)
+        return evaluation
 
     def as_json(self, evaluation: EvalResult) -> dict[str, Any]:
         folder, trainer = self.folder, self.trainer
         return {
             "run": folder.path,
             "weights": folder.model,
+            "best": folder.best,
+            "best_score": self.best.score,
+            "best_iteration": self.best.iteration,
             "report": folder.report if folder.report.exists() else None,
             "iterations": evaluation.iteration,
             "metrics": evaluation.metrics,
@@ -144,6 +171,9 @@ class Run(Checkpointer):
             "compress": trainer.parallelism.format,
             "training": trainer.total.as_json(),
         }
+
+    def on_evaluation(self, trainer: Trainer, evaluation: EvalResult) -> None:
+        self._keep_if_best(evaluation, lambda: self._save_weights(self.folder.best))
 
     def is_due(self, trainer: Trainer) -> bool:
         if self.settings.checkpoint_every:
@@ -170,26 +200,52 @@ class Run(Checkpointer):
         good = self.folder.go_back_to(trainer.last_good.name)
         return f"The last good checkpoint is {good}, and --resume goes on from it."
 
+    def _work_left(self) -> tuple[int, int, int]:
+        done, every = self.trainer.iteration, self._evaluator.every
+        evaluations = 1 + (len(range(-(-done // every) * every, self.last, every)) if every else 0)
+        return self.last - done, evaluations, len(self.held_out)
+
+    def _keep_if_best(self, evaluation: EvalResult, write: Callable[[], None]) -> None:
+        def save() -> None:
+            with self.trainer.saving(self.settings.save_precision, self.folder.best):
+                write()
+
+        if self.trainer.group.is_main:
+            self.best.offer(evaluation, save)
+
     def _write_checkpoint(self) -> None:
-        trainer, network = self.trainer, self.trainer.network
+        trainer, model = self.trainer, self.trainer.model
         path = self.folder.checkpoint(trainer.iteration)
         trainer.last_good.saved(path.name)
         state = {
             "request": asdict(self.settings),
             "images": len(self.training),
-            "fresh": sorted(network.fresh),
             "tallies": [asdict(trainer.total), asdict(trainer.recent)],
             "learner": trainer.state_dict(),
         }
-        checkpoint = Checkpoint(network.definition, network.weights(), trainer.iteration, state)
+        if isinstance(model, Network):
+            weights, state["fresh"] = model.weights(), sorted(model.fresh)
+        else:
+            weights, state["module"] = Weights({}, trainer.seen), model.state_dict()
+        checkpoint = Checkpoint(trainer.task.definition, weights, trainer.iteration, state)
         write_checkpoint(path, checkpoint)
         self.folder.tidy_checkpoints(trainer.iteration, trainer.last_good.name)
 
-    def _write_model(self) -> Weights:
-        trainer, network, folder = self.trainer, self.trainer.network, self.folder
+    def _save_weights(self, path: Path) -> None:
+        model, precision = self.trainer.model, self.settings.save_precision
+        if isinstance(model, Network):
+            model.save(path, precision)
+        else:
+            save_module(model, self.trainer.task.definition, path, precision)
+
+    def _write_model(self) -> Weights | None:
+        """Returns the weights as they are stored. A user's module is scored as it is."""
+        trainer, network, folder = self.trainer, self.trainer.model, self.folder
         precision = self.settings.save_precision
         with trainer.saving(precision, folder.model):
-            network.save(folder.model, precision)
+            self._save_weights(folder.model)
+        if not isinstance(network, Network):
+            return None
         if network.definition.layout:
             precision = "fp16" if precision == "fp16" else "fp32"
             with trainer.saving(precision, folder.caffemodel):

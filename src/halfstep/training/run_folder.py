@@ -9,6 +9,7 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
+from halfstep.data.holdout import RECORD
 from halfstep.errors import HalfstepError, warn
 from halfstep.files import WriteError, check_writable, writing
 from halfstep.formats.tensor_file import NewerVersion
@@ -17,13 +18,15 @@ from halfstep.training.checkpoint import Checkpoint, read_checkpoint
 
 _CHECKPOINTS_KEPT = 2
 _LOCK = ".lock"
-_SCRATCH = re.compile(r"\.(log|plan|report|model|\d+)\.[0-9a-f]{8}\.part\.\w+")
+_SCRATCH = re.compile(r"\.(log|plan|report|model|best|holdout|\d+)\.[0-9a-f]{8}\.part\.\w+")
 
 
 class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path, self.log, self.plan = path, path / NAME, path / "plan.json"
         self.report, self.model = path / "report.html", path / "model.safetensors"
+        self.best, self.best_record = path / "best.safetensors", path / "best.json"
+        self.holdout = path / RECORD
         self.caffemodel = path / "model.caffemodel"
         self.darknet_files = (path / "model.cfg", path / "model.weights", path / "model.names")
 
@@ -57,6 +60,7 @@ class RunFolder:
     def contents(self) -> list[Path]:
         """What is there of the files that a run writes."""
         files = [self.log, self.report, self.plan, self.model, self.caffemodel, *self.darknet_files]
+        files += [self.best, self.best_record, self.holdout]
         return [path for path in files if path.exists()] + self.checkpoints()
 
     def checkpoint_to_resume(self, resume: bool) -> Checkpoint | None:

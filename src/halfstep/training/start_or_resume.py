@@ -10,11 +10,12 @@ from typing import Any, Self
 import torch
 
 from halfstep.data.class_mapping import remap_classes
+from halfstep.data.holdout import find_again, hold_out
 from halfstep.data.images import DEFAULT_BUDGET
 from halfstep.data.model_names import read_named
 from halfstep.data.samples import DataSet
 from halfstep.data.sampling import iterations_for
-from halfstep.data.sources import open_for_training
+from halfstep.data.sources import Divide, open_for_training
 from halfstep.errors import HalfstepError, HalfstepWarning, warn
 from halfstep.formats.caffe.data_layers import DEPLOY
 from halfstep.formats.model import Definition, Weights
@@ -41,6 +42,7 @@ class TrainOptions:
     precision: str | None = None
     bit_depth: int | None = None
     seed: int = 0
+    holdout: bool = True
     epochs: int | None = None
     iterations: int | None = None
     batch: int | None = None
@@ -93,7 +95,10 @@ class TrainOptions:
                 f"{given[key]}: it is not used, because a resumed run takes its weights from "
                 "its checkpoint. To start from this file, leave out --resume and give a new --out."
             )
-        return cls(**{**earlier, **given, **start})
+        holdout = earlier.get("holdout", False)
+        if given.get("holdout", holdout) != holdout:
+            warn("a resumed run keeps its split, so --holdout and --no-holdout have no effect.")
+        return cls(**{**earlier, **given, **start, "holdout": holdout})
 
     def recipe(self, written: Recipe) -> Recipe:
         """The model's recipe with the batch and the rate that were asked for."""
@@ -129,11 +134,29 @@ def _other_path(given: Mapping[str, Any], earlier: Mapping[str, Any], key: str) 
     return now is not None and not (before and os.path.realpath(now) == os.path.realpath(before))
 
 
+def open_data(
+    settings: TrainOptions, names: Sequence[str] | None, saved: Definition | None = None
+) -> tuple[DataSet, DataSet]:
+    """The images of DATA to train and to score on. `saved` is the model of a resumed run."""
+    assert settings.data is not None
+    return open_for_training(settings.data, names, _divider(settings, saved))
+
+
+def _divider(settings: TrainOptions, saved: Definition | None) -> Divide:
+    def divide(dataset: DataSet) -> tuple[DataSet, DataSet] | None:
+        if not settings.holdout or (saved and not saved.holdout):
+            return None
+        recorded = find_again(dataset, saved.holdout if saved else ())
+        return recorded or hold_out(dataset, settings.data or settings.model)
+
+    return divide
+
+
 def new_run(settings: TrainOptions) -> tuple[Network, DataSet, DataSet]:
     """The network, with its schedule at the beginning, and the images to train and score on."""
     if settings.data is None:
         written, weights = read_named(settings.model, settings.weights, settings.names)
-        training, held_out = open_own_data(written, settings.model)
+        training, held_out = open_own_data(written, settings.model, _divider(settings, None))
         check_task(written.graph, training)
     else:
         written, weights, training, held_out = _fitted_to_data(settings, settings.data)
@@ -147,7 +170,8 @@ def new_run(settings: TrainOptions) -> tuple[Network, DataSet, DataSet]:
     written = with_bit_depth_of(written, (training, held_out), settings.bit_depth)
     torch.manual_seed(settings.seed)
     recipe = settings.recipe(written.recipe)
-    network = Network(replace(written, names=training.names, recipe=recipe), weights)
+    written = replace(written, names=training.names, recipe=recipe, holdout=held_out.digests)
+    network = Network(written, weights)
     network.seen = 0
     init_detection_heads(network)
     if network.definition.recipe.batch == 1 and settings.batch is None:
@@ -161,7 +185,7 @@ def _fitted_to_data(
     # A mistake in the model shows before the data is read. The second reading repeats the warnings.
     with warnings.catch_warnings(action="ignore", category=HalfstepWarning):
         written = None if settings.model in PRESETS else read_without_weights(settings.model)
-    training, held_out = open_for_training(data, settings.names)
+    training, held_out = open_data(settings, settings.names)
     weights: Weights | None
     if written is None:
         start = settings.backbone, settings.weights
@@ -185,27 +209,35 @@ def resumed_run(settings: TrainOptions, checkpoint: Checkpoint) -> tuple[Network
     saved = checkpoint.definition
     written = saved if settings.model in PRESETS else read_without_weights(settings.model, saved)
     if settings.data is None:
-        training, held_out = open_own_data(replace(written, names=saved.names), settings.model)
+        named, divide = replace(written, names=saved.names), _divider(settings, saved)
+        training, held_out = open_own_data(named, settings.model, divide)
     else:
-        training, held_out = open_for_training(settings.data, saved.names)
+        training, held_out = open_data(settings, saved.names, saved)
     check_task(saved.graph, training)
     if class_count(written.graph) != len(saved.names):
         written = replace(written, graph=with_classes(written.graph, len(saved.names)))
     written = written.with_bit_depth(settings.bit_depth or saved.preprocessing.bit_depth)
-    definition = replace(written, names=training.names, recipe=settings.recipe(written.recipe))
-    _check_same_run(definition, saved, settings)
-    if len(training) != (before := checkpoint.state["images"]):
-        source = settings.data or settings.model
-        warn(f"{source}: it has {len(training)} training images now, and had {before}.")
+    recipe = settings.recipe(written.recipe)
+    definition = replace(written, names=training.names, recipe=recipe, holdout=held_out.digests)
+    check_resumable(definition, len(training), settings, checkpoint)
+    network = Network(definition, checkpoint.weights)
+    network.fresh = frozenset(checkpoint.state["fresh"])
+    return network, training, held_out
 
-    if (last := settings.length(definition.recipe, len(training))) < checkpoint.iteration:
+
+def check_resumable(
+    definition: Definition, images: int, settings: TrainOptions, checkpoint: Checkpoint
+) -> None:
+    """For a run that now has this model and so many training images."""
+    _check_same_run(definition, checkpoint.definition, settings)
+    if images != (before := checkpoint.state["images"]):
+        source = settings.data or settings.model
+        warn(f"{source}: it has {images} training images now, and had {before}.")
+    if (last := settings.length(definition.recipe, images)) < checkpoint.iteration:
         raise HalfstepError(
             f"the run is already at iteration {checkpoint.iteration}, past the {last} asked for. "
             "--iterations and --epochs count from the start of the run: give a larger number."
         )
-    network = Network(definition, checkpoint.weights)
-    network.fresh = frozenset(checkpoint.state["fresh"])
-    return network, training, held_out
 
 
 def _check_same_run(now: Definition, saved: Definition, settings: TrainOptions) -> None:

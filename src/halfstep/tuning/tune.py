@@ -10,6 +10,7 @@ from typing import Any
 
 from halfstep.commands.model_options import ModelOptions
 from halfstep.console import progress
+from halfstep.data.holdout import find_again
 from halfstep.data.samples import DataSet, files_of, subset
 from halfstep.data.sources import open_dataset, open_for_training
 from halfstep.errors import HalfstepError, counted, some_of, warn
@@ -32,15 +33,17 @@ _FEWEST = 2
 
 
 def tune_model(
-    model: ModelOptions,
+    *,
     data: str,
     max_drop: float,
     out: Path,
-    goal: Goal = "speed",
-    allow: Sequence[str] = (),
-    images: int | None = None,
+    goal: Goal,
+    allow: Sequence[str],
+    images: int | None,
+    **flags: Any,
 ) -> tuple[Row, list[str]]:
-    """Writes the policy to `out`. Returns what `--json` prints, and the verdict."""
+    """Takes the command's parameters. Returns what `--json` prints, and the verdict."""
+    model = ModelOptions(**flags)
     if not 0 <= max_drop <= 100:
         raise HalfstepError(
             f"the budget cannot be met: --max-drop is {max_drop:g}. Give points from 0 to 100."
@@ -58,7 +61,7 @@ def tune_model(
             f"{model.model}: random weights have no accuracy to keep. Give --weights."
         )
     definition = model.with_preprocessing(definition)
-    search, held_out = split_images(data, definition.names, images)
+    search, held_out = split_images(data, definition.names, images, definition.holdout)
     if not definition.preprocessing.bit_depth:
         definition = with_bit_depth_of(definition, (search, held_out), None)
     net = Network(definition, stored).eval()
@@ -153,7 +156,7 @@ def _conclusion(report: Row, trained_on: bool) -> list[str]:
 
 
 def split_images(
-    source: StrPath, names: Sequence[str], most: int | None
+    source: StrPath, names: Sequence[str], most: int | None, holdout: Sequence[str] = ()
 ) -> tuple[DataSet, DataSet]:
     """The training and the held-out split, or else two halves. They share no image.
 
@@ -163,7 +166,9 @@ def split_images(
         warnings.filterwarnings("ignore", r"(?s).*(no held-out split|scores on it will be too)")
         trains = True
         try:
-            search, held_out = open_for_training(source, names or None)
+            search, held_out = open_for_training(
+                source, names or None, lambda lone: find_again(lone, holdout)
+            )
         except HalfstepError:  # If it is not for want of a training split, this raises it again.
             search = held_out = open_dataset(source, None, names or None)
             trains = False

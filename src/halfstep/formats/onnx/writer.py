@@ -139,6 +139,8 @@ def _metadata(model: OnnxModel, outputs: str) -> dict[str, str]:
     entries: dict[str, object] = {"halfstep": {"version": VERSION, "outputs": outputs}}
     if model.definition.names:
         entries["names"] = model.definition.names
+    if model.definition.holdout:
+        entries["holdout"] = model.definition.holdout
     # A PyTorch module does not say how its images are prepared.
     if not model.definition.traced or model.definition.preprocessing != Preprocessing():
         entries["preprocessing"] = records.to_json(model.definition.preprocessing)

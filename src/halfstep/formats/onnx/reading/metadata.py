@@ -26,7 +26,7 @@ _LETTERBOX = Preprocessing(fit="letterbox", interpolation="linear", padding=(114
 _CENTRE = Preprocessing(fit="cover", interpolation="area")
 _ALL = Selection(candidates=None, kept=None, overlap=1.0)
 _ULTRALYTICS_NMS = Selection(candidates=None, kept=300, overlap=0.7)
-_OWN_KEYS = ("halfstep", "names", "preprocessing")
+_OWN_KEYS = ("halfstep", "names", "holdout", "preprocessing")
 _GUESS = 320
 _MALFORMED = (ValueError, TypeError, LookupError, SyntaxError, AttributeError, RecursionError)
 
@@ -100,10 +100,11 @@ def _own(file: OnnxFile, graph: Graph) -> Definition:
     entries = {key: json.loads(text) for key, text in file.metadata.items() if key in _OWN_KEYS}
     if "preprocessing" not in entries:
         raise _not_described(file, "a PyTorch module does not say how its images are prepared")
-    names = records.from_json(tuple[str, ...], entries.get("names", []))
-    found = Definition(
-        graph, records.from_json(Preprocessing, entries["preprocessing"]), names=names
+    names, holdout = (
+        records.from_json(tuple[str, ...], entries.get(key, [])) for key in ("names", "holdout")
     )
+    preprocessing = records.from_json(Preprocessing, entries["preprocessing"])
+    found = Definition(graph, preprocessing, names=names, holdout=holdout)
     outputs, shapes = entries["halfstep"]["outputs"], graph.shapes()
     if outputs == "decoded":
         selection = replace(_ALL, overlap=0.45)
