@@ -123,9 +123,7 @@ def test_attention_and_matrix_products(storage, tolerance, sizes, masked):
     shapes = [(2, keys, depth), (2, keys, width), (1, queries, keys), (2, depth, width)]
     graph = graph_of(
         *((arithmetic.Constant(shape), -1) for shape in shapes),
-        *(
-            (arithmetic.Power(scale=2.0), source) for source in (0, 1, 3, -1)
-        ),  # In `storage`.
+        *((arithmetic.Power(scale=2.0), source) for source in (0, 1, 3, -1)),  # In `storage`.
         (arithmetic.Attention(depth**-0.5), 7, 4, 5, *[2] * masked),
         (arithmetic.MatMul(), 7, 6),
         (ops.Add(), 8, 9),

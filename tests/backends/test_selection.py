@@ -19,9 +19,9 @@ X = torch.rand(2, 3, 16, 16, generator=torch.Generator().manual_seed(0))
 
 
 def with_fault(monkeypatch, layer, fault):
-    def builders(folded, *_):
+    def builders(reference):
         def build(plan):
-            backend = PlainBackend(folded, plan, Capabilities(), True)
+            backend = PlainBackend(reference.model, plan, Capabilities(), True)
             backend.name = "faulty"
             backend._model.get_submodule(layer).register_forward_hook(lambda _, __, y: fault(y))
             return backend

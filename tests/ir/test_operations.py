@@ -10,6 +10,7 @@ from halfstep import HalfstepError, Policy
 from halfstep.backends.cpu.backend import CpuBackend
 from halfstep.backends.cpu.lowering import NATIVE
 from halfstep.backends.cuda.executor import Executor
+from halfstep.formats.arrays import FP32
 from halfstep.formats.model import Definition
 from halfstep.formats.model_file import definition_from_json, definition_to_json
 from halfstep.formats.onnx.writer import Options
@@ -187,7 +188,7 @@ def test_the_native_back_end(case):
     )
     if type(op) in NATIVE and case is next(each for each in CASES if type(each[0]) is type(op)):
         del modules[NODE]  # The first case of each row has to run natively.
-    types = dict.fromkeys(net.graph.shapes(), torch.float32)
+    types = dict.fromkeys(net.graph.shapes(), FP32)
     found = CpuBackend(net.graph, net.state_dict(), types, [NODE] if packed else [], modules)(x)
     assert relative_error(found, expected) < (
         2e-3 if packed else 1e-4 if "gelu" in repr(op) else 1e-5

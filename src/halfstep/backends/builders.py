@@ -2,42 +2,38 @@
 
 from collections.abc import Callable, MutableMapping, Sequence
 from dataclasses import replace
-from functools import partial, reduce
-from typing import Any
+from functools import partial
+from typing import Any, cast
 
 import torch
 
 from halfstep.backends.base import Backend, Builder
 from halfstep.backends.cpu.backend import CpuBackend
+from halfstep.backends.cpu.packing import planned_types
 from halfstep.backends.cuda.backend import CudaBackend
 from halfstep.backends.cuda.capture import GraphRecorder
 from halfstep.backends.cuda.executor import Executor
 from halfstep.backends.cuda.program import make_program
 from halfstep.backends.plain import TRANSPOSED, planned
-from halfstep.ir.losses import Criterion
+from halfstep.backends.reference import PlannedReference
 from halfstep.kernels import cpu, triton
 from halfstep.kernels.geometry import Geometry
 from halfstep.network.network import Network
 from halfstep.policy import PRESETS
 from halfstep.precision.capabilities import Capabilities
 from halfstep.precision.gpu import Gpu
-from halfstep.precision.plan import INPUT, LayerInfo, LayerPlan, Plan
+from halfstep.precision.plan import LayerInfo, LayerPlan, Plan
 from halfstep.precision.planner import resolve
-from halfstep.precision.storage import DTYPES
 
 _PACKED = ("Conv", "Conv2d", "Dense", "Linear")
 
 
-def builders_for(
-    folded: Network, capabilities: Capabilities, device: torch.device
-) -> list[Builder]:
-    """What to try before plain PyTorch, fastest first."""
-    ops = [node.op for node in folded.graph.needed_for(folded.graph.outputs)]
-    if len(folded.graph.inputs) > 1 or any(
-        isinstance(op, Criterion) or op.mixes_samples for op in ops
-    ):
+def builders_for(reference: PlannedReference) -> list[Builder]:
+    """What to try before plain PyTorch for a folded network, fastest first."""
+    if not reference.separable or len(reference.graph.inputs if reference.graph else ()) > 1:
         return []
-    return [partial(build, folded) for build in graph_builders(capabilities, device)]
+    builders = graph_builders(reference.capabilities, reference.device)
+    return [partial(build, cast(Network, reference.model)) for build in builders]
 
 
 def graph_builders(
@@ -79,16 +75,8 @@ def _cuda(
 def _native(
     capabilities: Capabilities, packed: MutableMapping[Any, Any] | None, folded: Network, plan: Plan
 ) -> Backend | None:
-    integer = {layer.name for layer in plan.layers if layer.kernel == "int16"}
+    types, integer = planned_types(folded.graph, plan)
     if not integer:
         return None
-    graph = folded.graph
-    types = dict.fromkeys(graph.inputs, torch.float32)
-    for node in graph.nodes:
-        storage = plan[node.name].resolved.forward_type.replace("bf16", "fp32")  # It has no BF16.
-        arriving = [types[name] for name in node.inputs] or [torch.float32]
-        types[node.name] = (
-            reduce(torch.promote_types, arriving) if storage == INPUT else DTYPES[storage]
-        )
     modules = dict(planned(folded, plan, capabilities).named_children())
-    return CpuBackend(graph, folded.state_dict(), types, integer, modules, packed)
+    return CpuBackend(folded.graph, folded.state_dict(), types, integer, modules, packed)

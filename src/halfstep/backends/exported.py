@@ -27,9 +27,9 @@ from halfstep.errors import warn
 from halfstep.formats.model import Definition
 from halfstep.formats.pytorch.program import ExportError
 from halfstep.formats.pytorch.reader import Reading, read
+from halfstep.formats.pytorch.whole_graph import foreign_call
 from halfstep.ir.folding import fold_batchnorm
 from halfstep.ir.graph import Graph
-from halfstep.ir.opaque import Opaque
 from halfstep.ir.ops import Conv
 from halfstep.kernels.native import library, monitor
 from halfstep.network.network import Network
@@ -102,10 +102,7 @@ class ExportCache:
     def _serves(self, reading: Reading | None, x: Any) -> bool:
         if reading is None or batch_of(x) <= _LOOPED_SAMPLES:
             return True
-        nodes, shapes = reading.graph.nodes, reading.graph.shapes()
-        macs = sum(node.op.macs([shapes[name] for name in node.inputs]) for node in nodes)
-        loops = reading.tail.nodes or any(isinstance(node.op, Opaque) for node in nodes)
-        return not loops or macs > _MACS_WORTH_A_LOOP
+        return not foreign_call(reading) or sum(reading.graph.macs().values()) > _MACS_WORTH_A_LOOP
 
     def _read(self, x: Any) -> Reading | None:
         model, earlier = self.reference.model, filter(None, self._known.values())
@@ -229,7 +226,7 @@ class ExportedBackend(Backend):
         # Labels could hide from the check on noise that the samples of a batch affect each other.
         self._seen.add(form if reading.tail.nodes else id(reading))
         self.graphs = len(self._seen)
-        if reading.tail.nodes or any(isinstance(node.op, Opaque) for node in reading.graph.nodes):
+        if foreign_call(reading):
             reading = reading.using(self._products)
         if (key := reading.body) not in self.bodies:
             if len(self.bodies) >= MAX_BODIES:
@@ -246,8 +243,8 @@ class ExportedBackend(Backend):
     def _body(self, reading: Reading) -> Backend | None:
         """Graph, plan, folding, back end."""
         nodes, capabilities = _layers_of(reading.graph), self._capabilities
-        inner = {node.name for node in reading.graph.up_to_last_weights()}
-        asked = {x: self._settings(x, reading) if x.name in inner else FP32 for x in nodes}
+        wide = reading.graph.postprocessing()
+        asked = {x: FP32 if x.name in wide else self._settings(x, reading) for x in nodes}
         layers = (resolve(x, asked[x], capabilities, training=False) for x in nodes)
         plan = with_packed_weights(replace(self._plan, layers=tuple(layers)), nodes, capabilities)
         # The native back end folds each convolution as it packs it, which spares a copy of all.

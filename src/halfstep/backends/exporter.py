@@ -155,7 +155,7 @@ def _export_module(model: nn.Module, policy: Policy, example: Arguments) -> tupl
     graph, arrays = fold_batchnorm(*whole_graph(reading))
     definition = Definition(graph, traced=True)
     asked = dict.fromkeys(definition.postprocessing(), "fp32")
-    for node in graph.up_to_last_weights():
+    for node in graph.needed_for(graph.macs()):
         first, *_ = reading.layers[node.name]
         asked[node.name] = (PRESETS[policy.base] if first is None else settings[first]).forward_type
     if calibration and old:

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from halfstep.backends.arguments import tensors_of
 from halfstep.backends.base import Backend
 from halfstep.backends.exporter import Exporter
 from halfstep.errors import HalfstepError, some_of, warn
@@ -19,7 +20,6 @@ from halfstep.network.onnx_session import Session, kernels_of
 from halfstep.policy import FP32, Policy, Settings
 from halfstep.precision.plan import Plan
 from halfstep.timing import interleave
-from halfstep.torch_compat import tree_leaves
 
 _SHAPES = 4
 """Each input size has its own session, with its own copy of the weights."""
@@ -53,12 +53,8 @@ class Int8Backend(Backend):
         export = self._exporter(self._policy, sample)
         if len(export.definition.graph.inputs) > 1:
             raise HalfstepError("the model has several inputs, and INT8 takes one. Use fp16.")
-        model = export.serialized(Options(outputs="raw", symmetric=self._on_card))
+        model = export.serialized(Options(outputs="raw", symmetric=self._device.type == "cuda"))
         return export, model, Session(model, self._device)
-
-    @property
-    def _on_card(self) -> bool:
-        return self._device.type == "cuda"
 
 
 def select_int8(
@@ -72,12 +68,10 @@ def select_int8(
 
     # The runtime's fused kernels must agree with the same file run node by node, in floats,
     # about as well as that agrees with FP32.
-    unfused = _on_host(Session(model, optimized=False)(probe))
-    exact = _on_host(reference(probe.clone()))
-    rounding = max(map(relative_error, _on_host(export.finish(unfused)), exact))
+    unfused, exact = Session(model, optimized=False)(probe), tensors_of(reference(probe.clone()))
+    rounding = max(map(relative_error, tensors_of(export.finish(unfused)), exact))
     with int8.checking("ONNX Runtime is wrong on this device", Mismatch):
-        found = _on_host(session(probe))
-        check_close("its integer kernels are", found, unfused, 2 * rounding + _SLACK)
+        check_close("its integer kernels are", session(probe), unfused, 2 * rounding + _SLACK)
     return None if int8.failure else plan
 
 
@@ -89,10 +83,6 @@ def warn_if_slower(int8: Backend, auto: Backend, x: Tensor) -> None:
             f"INT8 is slower than auto on this machine: {ours * 1e3:.3g} ms a call against "
             f"{theirs * 1e3:.3g}. Use it for a smaller file or for other hardware."
         )
-
-
-def _on_host(outputs: Any) -> list[Tensor]:
-    return [x.cpu() for x in tree_leaves(outputs) if isinstance(x, Tensor)]
 
 
 def _observed(asked: Plan, export: Export, model: bytes, probe: Tensor) -> Plan:

@@ -66,7 +66,7 @@ class CompileOptions:
         plain = make_plan(layers, policy, capabilities, training=False)
         packed = with_packed_weights(plain, layers, capabilities)
         if type(model) is Network:
-            builders = builders_for(model, capabilities, self.device)
+            builders = builders_for(reference)
         else:
             builders = exported_builders(reference, layers, packed)
         return BackendSelection(reference, packed if builders else plain, builders, promoted)

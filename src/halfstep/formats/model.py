@@ -37,9 +37,8 @@ class Definition:
     """The digests of the images that `train` held out from a data set without a split for that."""
 
     def postprocessing(self) -> set[str]:
-        """A traced model's nodes after its last weights, as for box decoding. They stay in FP32."""
-        inner = self.graph.up_to_last_weights() if self.traced else self.graph.nodes
-        return {node.name for node in self.graph.nodes} - {node.name for node in inner}
+        """The nodes that stay in FP32 under any policy. A model of layers has heads for that."""
+        return self.graph.postprocessing() if self.traced else set()
 
     def with_bit_depth(self, bits: int | None) -> "Definition":
         """None changes nothing."""

@@ -1,11 +1,11 @@
 """Nodes and the graph that orders them."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from math import prod
-from typing import Literal
+from typing import Any, Literal
 
 from halfstep import limits
 from halfstep.errors import HalfstepError
@@ -189,6 +189,14 @@ class Graph:
                     tied[key] = tied.get(owned, owned)
         return tied
 
+    def by_node(self, tensors: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
+        """Each node's tensors under its own names for them, those that it shares included."""
+        tied, found = self.tied(), {node.name: dict[str, Any]() for node in self.nodes}
+        for key in self._used_tensors:
+            node, _, name = key.partition(".")
+            found[node][name] = tensors[tied.get(key, key)]
+        return found
+
     @cached_property
     def _used_tensors(self) -> dict[str, Shape]:
         shapes = self.shapes()
@@ -206,12 +214,24 @@ class Graph:
                 wanted.update(node.inputs)
         return tuple(node for node in self.nodes if node.name in wanted)
 
-    def up_to_last_weights(self) -> tuple[Node, ...]:
-        """All but the nodes after the last matrix products, such as those that decode boxes."""
+    def macs(self) -> dict[str, int]:
+        """The multiply-adds for one sample, of the nodes that have any: the matrix products."""
         shapes = self.shapes()
-        return self.needed_for(
-            node.name for node in self.nodes if node.op.macs([shapes[x] for x in node.inputs])
-        )
+        counts = {x.name: x.op.macs([shapes[name] for name in x.inputs]) for x in self.nodes}
+        return {name: count for name, count in counts.items() if count}
+
+    def last_of(self, names: Container[str]) -> set[str]:
+        """Those of `names` from which a path leads to an output without passing another."""
+        reached = set(self.outputs)
+        for node in reversed(self.nodes):
+            if node.name in reached and node.name not in names:
+                reached.update(node.inputs)
+        return {name for name in reached if name in names}
+
+    def postprocessing(self, products: Iterable[str] | None = None) -> set[str]:
+        """The nodes after the last matrix products, such as box decoding. They stay in FP32."""
+        body = self.needed_for(self.macs() if products is None else products)
+        return {node.name for node in self.nodes} - {node.name for node in body}
 
     def depending_on(self, names: Iterable[str]) -> tuple[Node, ...]:
         """The nodes that cannot be computed without the values `names`, in running order."""

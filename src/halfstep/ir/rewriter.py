@@ -38,12 +38,8 @@ class Rewriter:
     def __init__(self, graph: Graph, tensors: Mapping[str, NDArray[Any]]) -> None:
         self.inputs, self.outputs, self.shapes = graph.inputs, graph.outputs, graph.shapes()
         self.nodes = {node.name: Node(node.name, node.op, node.inputs) for node in graph.nodes}
-        self.tensors: dict[str, Tensors] = {name: {} for name in self.nodes}
+        self.tensors: dict[str, Tensors] = graph.by_node(tensors)
         """By node. They may be the caller's own, so they are replaced and never written to."""
-        tied = graph.tied()
-        for key in [*graph.tensors(), *tied]:
-            name, _, own = key.partition(".")
-            self.tensors[name][own] = tensors[tied.get(key, key)]
         self.work = {name: [name] for name in self.shapes}
         """The original nodes whose work each one does."""
         self.values = {name: [name] for name in self.shapes}

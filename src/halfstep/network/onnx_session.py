@@ -21,7 +21,6 @@ from halfstep.formats.onnx.builder import Builder
 
 _CPU = torch.device("cpu")
 _TENSORRT = "TensorrtExecutionProvider"
-_ERRORS_ONLY = 3
 _NODE = re.compile(r"([^.]*)(\.\d|_nchwc)")
 
 
@@ -37,13 +36,7 @@ class Session:
         log: Path | None = None,
     ) -> None:
         library = libraries.onnxruntime()
-        options = library.SessionOptions()
-        options.intra_op_num_threads, options.inter_op_num_threads = torch.get_num_threads(), 1
-        options.log_severity_level = _ERRORS_ONLY
-        # Between calls the cores belong to decoding, to NMS and to PyTorch.
-        options.add_session_config_entry("session.force_spinning_stop", "1")
-        if not optimized:
-            options.graph_optimization_level = library.GraphOptimizationLevel.ORT_DISABLE_ALL
+        options = libraries.session_options(torch.get_num_threads(), optimized)
         if log:
             options.enable_profiling, options.profile_file_prefix = True, str(log)
         if device.type == "cpu":
@@ -75,6 +68,7 @@ def check_provider(device: torch.device) -> None:
 def _in_tensorrt(model: bytes, options: Any, device: torch.device) -> Any:
     """Left alone, the runtime would print to standard output, and go on in floats."""
     library, onnx = libraries.onnxruntime(), libraries.onnx()
+    options.log_severity_level = 3  # Its log names a library that is missing.
     problem = "this ONNX Runtime has no provider for it"
     if _TENSORRT in library.get_available_providers():
         # With this flag TensorRT may choose FP16 for any layer, and without it for none.

@@ -1,6 +1,6 @@
 """The pass that gives each node its type for deployment, and the INT8 ones their scales."""
 
-from collections.abc import Container, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 
 from torch import Tensor
@@ -22,7 +22,7 @@ def assign_types(
     graph: Graph, tensors: Mapping[str, Tensor], asked: Mapping[str, str]
 ) -> Precisions:
     """For every node of a folded graph, given its `forward_type`."""
-    shapes, heads = graph.shapes(), output_layers(graph)
+    shapes, heads = graph.shapes(), graph.last_of(graph.macs())
     halves = {key: named_type(x) for key in tensors if (x := asked[layer_of(key)]) in _HALVES}
     unfit = {layer_of(k) for k, x in halves.items() if narrowed(tensors[k].numpy(), x).dtype != x}
     types = dict.fromkeys(graph.inputs, NodePrecision("fp32"))
@@ -50,21 +50,6 @@ def assign_types(
             name = wanted
         types[node.name] = NodePrecision(name, reason)
     return {node.name: types[node.name] for node in graph.nodes}
-
-
-def output_layers(graph: Graph, among: Container[str] | None = None) -> set[str]:
-    """The last convolutions and matrix products on the paths to the outputs."""
-    last, open_values = set(), set(graph.outputs)
-    shapes = graph.shapes()
-    for node in reversed(graph.nodes):
-        if node.name not in open_values:
-            continue
-        counts = among is None or node.name in among
-        if counts and node.op.macs([shapes[name] for name in node.inputs]):
-            last.add(node.name)
-        else:
-            open_values.update(node.inputs)
-    return last
 
 
 def quantize(

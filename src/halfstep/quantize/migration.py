@@ -11,7 +11,6 @@ from halfstep.ir import ops
 from halfstep.ir.folding import fuse_activations, fuse_batch_norm
 from halfstep.ir.graph import Graph
 from halfstep.ir.reshaping import Reshape
-from halfstep.quantize.annotate import output_layers
 from halfstep.quantize.calibration_table import Calibration
 
 PASSES = (fuse_batch_norm, fuse_activations("relu", "relu6", "leaky", "logistic", "swish", "mish"))
@@ -52,7 +51,7 @@ def migrated(
             ranges[node.name] = ranges[node.inputs[0]]
     if not layers.keys() <= asked.keys():  # It is another model's, which its check will say.
         return old, dict(asked)
-    last = {name for name in output_layers(graph, layers) if asked[name] == "int8"}
+    last = {name for name in graph.last_of(layers) if asked[name] == "int8"}
     kept = known.union(layers) - last
     types = {name: kind if name in kept else "fp32" for name, kind in asked.items()}
     return replace(old, ranges=ranges, layers=layers), types

@@ -10,12 +10,13 @@ import numpy as np
 
 from halfstep.backends.base import Backend, Visit
 from halfstep.backends.cpu.model import NativeModel
-from halfstep.formats.arrays import FP16, FP32, Array, DType
+from halfstep.backends.cpu.packing import planned_types
+from halfstep.formats.arrays import FP32, Array
 from halfstep.formats.onnx.reading.program import Program
 from halfstep.ir.graph import Graph, Node
 from halfstep.ir.opaque import Opaque
 from halfstep.kernels.native.monitor import counted, excused
-from halfstep.precision.plan import INPUT, Plan
+from halfstep.precision.plan import Plan
 from halfstep.runtime.models import as_onnx
 from halfstep.runtime.plans import IN_ONNX_RUNTIME
 from halfstep.runtime.reference import Inputs, OnnxReference
@@ -28,12 +29,7 @@ class NativeBackend(Backend):
         self, program: Program, plan: Plan, reference: OnnxReference, threads: int
     ) -> None:
         graph, self._reference = program.graph, reference
-        types: dict[str, DType] = dict.fromkeys(graph.inputs, FP32)
-        for node in graph.nodes:
-            storage = plan[node.name].resolved.forward_type
-            arriving = np.result_type(*(types[name] for name in node.inputs))
-            types[node.name] = arriving if storage == INPUT else FP16 if storage == "fp16" else FP32
-        integer = {layer.name for layer in plan.layers if layer.kernel == "int16"}
+        types, integer = planned_types(graph, plan)
         in_onnx_runtime = partial(_in_onnx_runtime, graph, program.tensors, threads)
         self._model = NativeModel(graph, program.tensors, types, integer, in_onnx_runtime)
         self._program = replace(program, tensors={})

@@ -14,12 +14,12 @@ IN_ONNX_RUNTIME = "in ONNX Runtime"
 
 
 def native_plan(program: Program, policy: Policy) -> Plan:
-    graph, shapes, islands = program.graph, program.graph.shapes(), program.islands
+    graph, products, islands = program.graph, program.graph.macs(), program.islands
     asked = asked_settings([LayerInfo(node.name, node.op.kind) for node in graph.nodes], policy)
-    packed, taken = native_geometries(graph, asked), set(shapes)
+    packed, taken = native_geometries(graph, asked), set(graph.shapes())
     rows = _foreign(program.head.nodes if program.head else (), policy, taken)
     for node in graph.nodes:
-        wanted, multiplies = asked[node.name], node.op.macs([shapes[x] for x in node.inputs]) > 0
+        wanted, multiplies = asked[node.name], node.name in products
         row = LayerPlan(node.name, node.op.kind, wanted, FP32, "fp32" * multiplies)
         if node.name in islands:
             rows += _foreign(islands[node.name].part.nodes, policy, taken)

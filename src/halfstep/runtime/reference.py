@@ -13,7 +13,6 @@ from halfstep.formats.arrays import FP32, Array
 from halfstep.formats.onnx.reading import runtime
 from halfstep.formats.onnx.reading.file import OnnxFile, needed_for
 from halfstep.formats.onnx.reading.program import Program
-from halfstep.ir.graph import Graph
 from halfstep.ir.ops import activation_of
 from halfstep.kernels.native import monitor
 
@@ -37,7 +36,9 @@ class OnnxReference(Reference):
         nodes = program.graph.nodes
         self._sigmoids = {x.name for x in nodes if activation_of(x.op).function == "logistic"}
         self._gives = program.gives
-        self.last_layers = self._last_layers(program.graph)
+        # A gate or a lone logit would hide an error.
+        wide = {name for name in self.graph.macs() if prod(self._shapes[name]) >= _FEW}
+        self.last_layers = sorted(self.graph.last_of(wide - self._sigmoids))
         shown = (self._values.get(name) for name in (*self.last_layers, *program.graph.outputs))
         self.checker = self._run_for([*whole.outputs, *filter(None, shown)], threads)
         """The whole file with those layers as further outputs, so that a check takes one pass."""
@@ -88,17 +89,6 @@ class OnnxReference(Reference):
         inputs = [each for each in file.proto.graph.input if each.name in self._names]
         part = runtime.Part(needed_for(file.nodes, values), inputs, outputs, file.constants)
         return runtime.Run(file.proto, file.place, part, threads)
-
-    def _last_layers(self, graph: Graph) -> list[str]:
-        """The last matrix products before each output that give neither a gate nor a lone logit."""
-        reached, found, shapes = set(graph.outputs), [], self._shapes
-        for node in (each for each in reversed(graph.nodes) if each.name in reached):
-            shows = node.name not in self._sigmoids and prod(shapes[node.name]) >= _FEW
-            if shows and node.op.macs([shapes[name] for name in node.inputs]):
-                found.append(node.name)
-            else:
-                reached.update(node.inputs)
-        return found
 
     def comparable(self, layer: str, value: Array) -> Array:
         """ONNX Runtime's sigmoid has an absolute error, which is all there is to a tiny result."""

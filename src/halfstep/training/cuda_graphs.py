@@ -19,7 +19,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 from torch.func import functional_call
 
-from halfstep.backends.cuda.capture import GraphRecorder, Recorder, Replay, check_replay
+from halfstep.backends.cuda.capture import GraphRecorder, Replay, check_replay
 from halfstep.errors import warn
 from halfstep.fast_path import FastPath, check_close
 from halfstep.formats.model import layer_of
@@ -65,7 +65,7 @@ class GraphedPasses:
     """Records each input size when it first comes, and all of them anew after a repair."""
 
     def __init__(
-        self, network: Network, stepper: Stepper, recorder: Recorder, norms: FusedNorms | None
+        self, network: Network, stepper: Stepper, recorder: GraphRecorder, norms: FusedNorms | None
     ) -> None:
         self._network, self._stepper, self._norms = network, stepper, norms
         stepper.bare = True  # A recording cannot hold the checks that a model makes of itself.
@@ -103,7 +103,7 @@ class GraphedPasses:
         if key not in self._recordings:
             recording = None
             with self._graphs.checking(_UNRECORDED, RuntimeError):
-                recording = self._record(images, names, self._recorder)
+                recording = self._record(images, names)
             if self._graphs.failure:
                 self._forget()
             if recording is None:
@@ -114,9 +114,7 @@ class GraphedPasses:
         self._recordings.move_to_end(key)
         return self._recordings[key]
 
-    def _record(
-        self, images: Tensor, names: tuple[str, ...], recorder: Recorder
-    ) -> _Recording | None:
+    def _record(self, images: Tensor, names: tuple[str, ...]) -> _Recording | None:
         """None if the batch is not finite, since a recording could not be checked on it."""
         network, static = self._network, images.detach().clone()
         trained = {key: each for key, each in network.named_parameters() if each.requires_grad}
@@ -144,7 +142,7 @@ class GraphedPasses:
             return [each.detach() for each in outputs], noise, gradients(outputs, noise)
 
         with _leaving_no_trace(network, images.device):
-            expected, seeds, reached = recorder.warm_up(rehearse)
+            expected, seeds, reached = self._recorder.warm_up(rehearse)
         if not all(each.isfinite().all() for each in expected):
             return None
         # One set of gradients for all sizes: each set is as large as the model.
@@ -156,8 +154,8 @@ class GraphedPasses:
             foreach_copy_(grads, list(gradients(outputs, seeds).values()))
 
         with _leaving_no_trace(network, images.device):
-            replay_forward, outputs = recorder.record(forward)
-            replay_backward, _ = recorder.record(backward)
+            replay_forward, outputs = self._recorder.record(forward)
+            replay_backward, _ = self._recorder.record(backward)
         outputs = tuple(each.detach() for each in outputs)
         with _leaving_no_trace(network, images.device):
             replay_forward()

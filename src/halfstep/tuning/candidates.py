@@ -21,7 +21,6 @@ from halfstep.network.network import Network
 from halfstep.network.onnx_session import check_provider
 from halfstep.policy import Policy, Rule
 from halfstep.precision.capabilities import capabilities_of
-from halfstep.quantize.annotate import output_layers
 from halfstep.tuning.sensitivity import Errors, float_errors, int8_errors
 
 _KEPT = 0.4
@@ -127,8 +126,8 @@ def profile_layers(
 ) -> LayerProfile:
     """`inputs` are the calibration images."""
     folded = exporter(Policy("fp32")).network()
-    graph, shapes, x = folded.graph, folded.graph.shapes(), inputs[0].to(device)
-    work = sum(node.op.macs([shapes[name] for name in node.inputs]) for node in graph.nodes)
+    graph, x = folded.graph, inputs[0].to(device)
+    work, last = sum(graph.macs().values()), graph.last_of(graph.macs())
     sample = inputs[: max(_FEWEST_IMAGES, int(_MOST_MACS / max(work, 1)))]
     bases = {name: Policy(name) for name in dict.fromkeys([*allowed, "fp32"])}
     if "int16" in bases and "fp32" in allowed:  # It leaves to FP32 the layers that gain nothing.
@@ -159,7 +158,7 @@ def profile_layers(
         }
         plans = Candidates(bases[name], errors.get(name, {}), sizes, wider)
         if goal == "size" or name not in seconds:
-            heads = [x for x in wider if x in output_layers(graph) and wider[x] != "fp32"]
+            heads = [x for x in wider if x in last and wider[x] != "fp32"]
             yield replace(plans, first=tuple(heads))
             return
         # Beside INT8, float layers run in the same runtime.

@@ -4,13 +4,13 @@ from collections.abc import Callable, Collection, Mapping, MutableMapping
 from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
 from halfstep.backends.base import Backend
 from halfstep.backends.cpu.model import NativeModel
 from halfstep.backends.cpu.program import Array
+from halfstep.formats.arrays import FP32, DType
 from halfstep.ir.graph import Graph, Node
 from halfstep.kernels.native import monitor
 
@@ -22,19 +22,16 @@ class CpuBackend(Backend):
         self,
         graph: Graph,
         tensors: Mapping[str, Tensor],
-        types: Mapping[str, torch.dtype],
+        types: Mapping[str, DType],
         integer: Collection[str],
         modules: Mapping[str, nn.Module],
         packed_before: MutableMapping[Any, Any] | None = None,
     ) -> None:
         """As `NativeModel`. `modules` has the PyTorch form of each node."""
         arrays = {key: tensor.detach().float().numpy() for key, tensor in tensors.items()}
-        storage = {
-            k: np.float16 if each == torch.float16 else np.float32 for k, each in types.items()
-        }
         remaining = dict(modules)
         fallback = partial(_on_pytorch, remaining, types)
-        self._model = NativeModel(graph, arrays, storage, integer, fallback, packed_before)
+        self._model = NativeModel(graph, arrays, types, integer, fallback, packed_before)
         for name in self._model.algorithms:
             remaining.pop(name, None)
         self.algorithms, self.foreign = self._model.algorithms, self._model.foreign
@@ -58,7 +55,7 @@ def _arrays(x: Tensor | tuple[Tensor, ...]) -> list[Array]:
 
 
 def _on_pytorch(
-    modules: Mapping[str, nn.Module], types: Mapping[str, torch.dtype], node: Node
+    modules: Mapping[str, nn.Module], types: Mapping[str, DType], node: Node
 ) -> Callable[..., Array]:
     module = modules[node.name]
 
@@ -66,4 +63,4 @@ def _on_pytorch(
         result: Array = module(*map(torch.from_numpy, inputs)).numpy(force=True)
         return result
 
-    return partial(monitor.excused, run) if types[node.name] == torch.float32 else run
+    return partial(monitor.excused, run) if types[node.name] == FP32 else run

@@ -5,7 +5,7 @@ from math import prod
 from typing import Any
 
 from halfstep.backends.cpu import feature_maps
-from halfstep.backends.cpu.placement import RESHAPES, cut
+from halfstep.backends.cpu.placement import cut
 from halfstep.backends.cpu.site import Site
 from halfstep.backends.cpu.views import View
 from halfstep.ir import arithmetic, maps, ops, reshaping
@@ -173,7 +173,7 @@ def _attention(op: arithmetic.Attention, at: Site) -> View:
 Row = Callable[[Any, Site], View | None]
 
 VIEWS: dict[type[Op], Row] = {
-    **dict.fromkeys(RESHAPES, lambda _, at: at.code.reshaped(at.x, at.shape)),
+    reshaping.Reshape: lambda _, at: at.code.reshaped(at.x, at.shape),
     **dict.fromkeys((reshaping.Narrow, reshaping.Slice), _narrow),
     reshaping.Permute: lambda op, at: at.x.permute(op.axes(len(at.shape) - 1)),
     reshaping.Expand: lambda _, at: at.x.expand(at.shape),

@@ -48,7 +48,7 @@ class NativeModel:
         """
         order, geometries = schedule(graph), native_geometries(graph, integer)
         stored = _storage(graph, order, types, geometries)
-        owned = _tensors_by_node(graph, tensors)
+        owned = graph.by_node(tensors)
         order = fusion.fuse_padding(order, partial(fusable.can_pad, geometries))
         order = fusion.fuse_slopes(order, lambda host, _: host.node.name in geometries)
         finishes = partial(fusable.can_finish, graph.shapes(), geometries)
@@ -133,26 +133,17 @@ def _form(inputs: Sequence[Array]) -> object:
 def _storage(
     graph: Graph, order: Schedule, asked: Mapping[str, DTypeLike], packed: Collection[str]
 ) -> dict[str, np.dtype[Any]]:
-    """What follows the last convolution, such as box decoding, is small and stays in FP32."""
-    body = {node.name for node in graph.needed_for(packed)}
+    wide = graph.postprocessing(packed).union(order.outputs)
     types: dict[str, np.dtype[Any]] = dict.fromkeys(graph.inputs, FP32)
     for step in order.steps:
         name, op = step.output, step.node.op
         if type(op) in VIEWS:
             types[name] = np.result_type(*(types[each] for each in step.node.inputs))
-        elif name in order.outputs or name not in body or isinstance(op, arithmetic.Constant):
+        elif name in wide or isinstance(op, arithmetic.Constant):
             types[name] = FP32
         else:
             types[name] = np.dtype(asked[name])
     return types
-
-
-def _tensors_by_node(graph: Graph, tensors: Mapping[str, Array]) -> dict[str, dict[str, Array]]:
-    tied, owned = graph.tied(), {node.name: dict[str, Array]() for node in graph.nodes}
-    for key in [*graph.tensors(), *tied]:
-        node, _, name = key.partition(".")
-        owned[node][name] = tensors[tied.get(key, key)]
-    return owned
 
 
 def _has_poles(op: Op) -> bool:

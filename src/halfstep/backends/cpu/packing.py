@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from halfstep.formats.arrays import FP16, FP32, DType
 from halfstep.ir import ops
 from halfstep.ir.arithmetic import Dense
 from halfstep.ir.folding import factor_and_shift
@@ -17,6 +18,7 @@ from halfstep.ir.maps import Deconv
 from halfstep.kernels.geometry import Geometry
 from halfstep.kernels.native import abi, library
 from halfstep.kernels.native.tuning import Tuner
+from halfstep.precision.plan import INPUT, Plan
 
 Tensors = Mapping[str, NDArray[Any]]
 
@@ -114,3 +116,13 @@ def _pack(op: Op, g: Geometry, shape: Shape, algorithm: abi.Algorithm, own: Tens
     activation = ops.activation_of(op)
     call.activation = abi.activation(activation.function, activation.slope)
     return PackedConv(call, (packed, bias))
+
+
+def planned_types(graph: Graph, plan: Plan) -> tuple[dict[str, DType], set[str]]:
+    """The type that `plan` stores each value in, and its int16 layers. BF16 becomes FP32."""
+    types = dict.fromkeys(graph.inputs, FP32)
+    for node in graph.nodes:
+        storage = plan[node.name].resolved.forward_type
+        arriving = max((types[name] for name in node.inputs), default=FP32)
+        types[node.name] = arriving if storage == INPUT else FP16 if storage == "fp16" else FP32
+    return types, {layer.name for layer in plan.layers if layer.kernel == "int16"}

@@ -12,8 +12,6 @@ from halfstep.ir import ops, reshaping
 from halfstep.ir.graph import Op, Shape
 from halfstep.ir.schedule import ScheduleStep
 
-RESHAPES = (reshaping.Reshape,)
-
 
 def cut(op: Op, shape: Shape) -> tuple[int, range] | None:
     """The axis and the part of it, for an operation that takes a part of its first input."""
@@ -68,7 +66,9 @@ class Placement:
                 continue
             if _joins(op):
                 found = self._part(step, step.node.inputs.index(name), shape, order)
-            elif isinstance(op, RESHAPES) and (seen := own.reshape(self._shapes[step.output])):
+            elif isinstance(op, reshaping.Reshape) and (
+                seen := own.reshape(self._shapes[step.output])
+            ):
                 outer = self._inside(step.output, seen.order)
                 found = outer and outer.reshape(shape)
             elif isinstance(op, reshaping.Permute):

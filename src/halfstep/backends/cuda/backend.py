@@ -2,12 +2,13 @@
 
 from collections import OrderedDict
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from halfstep.backends.base import Backend, Visit
-from halfstep.backends.cuda.capture import Recorder, Replay, check_replay
+from halfstep.backends.cuda.capture import GraphRecorder, Replay, check_replay
 from halfstep.backends.cuda.executor import Executor
 from halfstep.fast_path import FastPath
 
@@ -22,7 +23,7 @@ class _RecordedGraph:
 
 
 class CudaBackend(Backend):
-    def __init__(self, executor: Executor, recorder: Recorder) -> None:
+    def __init__(self, executor: Executor, recorder: GraphRecorder) -> None:
         self._executor, self._recorder = executor, recorder
         self._graphs = FastPath("Kernels are launched one by one.")
         self._recordings: OrderedDict[torch.Size, _RecordedGraph] = OrderedDict()
@@ -33,7 +34,7 @@ class CudaBackend(Backend):
         if self._graphs.failure:
             return self._executor.run(x)
         if x.shape not in self._recordings:
-            return self._record(x, self._recorder)
+            return self._record(x)
         self._recordings.move_to_end(x.shape)
         recording = self._recordings[x.shape]
         recording.input.copy_(x)
@@ -43,15 +44,16 @@ class CudaBackend(Backend):
     def trace(self, x: Tensor, visit: Visit) -> None:
         self._executor.run(x, visit)
 
-    def _record(self, x: Tensor, recorder: Recorder) -> tuple[Tensor, ...]:
+    def _record(self, x: Tensor) -> tuple[Tensor, ...]:
         """Runs `x` eagerly, and keeps a recording if its replay gives the same."""
         static = x.clone()
+        run = partial(self._executor.run, static)
         # Copies, because an output can be a view of `static`.
-        expected = [each.clone() for each in recorder.warm_up(lambda: self._executor.run(static))]
+        expected = [each.clone() for each in self._recorder.warm_up(run)]
         if not all(each.isfinite().all() for each in expected):
             return tuple(expected)  # Nothing could be checked against these.
         with self._graphs.checking("a CUDA graph could not be used", RuntimeError):
-            replay, outputs = recorder.record(lambda: self._executor.run(static))
+            replay, outputs = self._recorder.record(run)
             replay()
             check_replay(outputs, expected)
             self._recordings[x.shape] = _RecordedGraph(replay, static, outputs)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Protocol, TypeVar
+from typing import Any, TypeVar
 from weakref import WeakSet
 
 import torch
@@ -31,18 +31,6 @@ _BENCHMARK = GlobalFlag(
 )
 
 
-class Recorder(Protocol):
-    def warm_up(self, work: Callable[[], Result]) -> Result:
-        """Runs `work`, so that whatever it compiles, measures or sets up once is done."""
-
-    def record(self, work: Callable[[], Result]) -> tuple[Replay, Result]:
-        """A function that repeats `work` on the same memory, and the tensors that it fills.
-
-        Recordings share scratch memory: a result is valid until the next replay of any of them.
-        The caller keeps alive every tensor that `work` reads, but for those of `kept_alive`.
-        """
-
-
 class GraphRecorder:
     """Records CUDA graphs on one side stream, into one memory pool."""
 
@@ -52,11 +40,17 @@ class GraphRecorder:
         self._graphs: WeakSet[torch.cuda.CUDAGraph] = WeakSet()
 
     def warm_up(self, work: Callable[[], Result]) -> Result:
+        """Runs `work`, so that whatever it compiles, measures or sets up once is done."""
         # On the caller's stream, so that the side stream gets no cuBLAS workspace outside the pool.
         with _one_at_a_time, torch.cuda.device(self._device), fastest_convolutions():
             return work()
 
     def record(self, work: Callable[[], Result]) -> tuple[Replay, Result]:
+        """A function that repeats `work` on the same memory, and the tensors that it fills.
+
+        Recordings share scratch memory: a result is valid until the next replay of any of them.
+        The caller keeps alive every tensor that `work` reads, but for those of `kept_alive`.
+        """
         # A pool dies with its last graph, and capturing into a dead one trips an assertion.
         sibling = next(iter(self._graphs), None)
         with self._on_side_stream(), fastest_convolutions(), keeping_constants() as constants:

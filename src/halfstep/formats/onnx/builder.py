@@ -11,21 +11,12 @@ from halfstep.errors import HalfstepError
 from halfstep.formats.arrays import FP32, Array, DType
 from halfstep.formats.onnx import libraries
 from halfstep.formats.onnx.reading.runtime import described
+from halfstep.formats.onnx.reading.tensors import CODES, to_proto
 from halfstep.ir.graph import Op, Shape
 
 _IR_VERSION = 8
 _SHARED_SIZE = 16
 """Equal constants up to this size are stored once."""
-_CODES = {
-    "float32": 1,
-    "uint8": 2,
-    "int8": 3,
-    "int32": 6,
-    "int64": 7,
-    "bool": 9,
-    "float16": 10,
-    "bfloat16": 16,
-}
 
 Operand = str | float | Sequence[int] | Array
 """A value's name, or a constant. A list holds int64, and floats take the builder's type."""
@@ -95,19 +86,16 @@ class Builder:
 
     def stored(self, array: Array) -> str:
         """A constant in the type that it has."""
-        raw = array.tobytes()
-        key = (array.dtype, array.shape, raw)
-        if array.size <= _SHARED_SIZE and key in self._shared:
+        key = array.size <= _SHARED_SIZE and (array.dtype, array.shape, array.tobytes())
+        if key in self._shared:
             return self._shared[key]
-        name, code = self._name(), _CODES[array.dtype.name]
-        proto = self._onnx.TensorProto(name=name, dims=array.shape, data_type=code, raw_data=raw)
-        self._constants.append(proto)
-        if array.size <= _SHARED_SIZE:
+        self._constants.append(to_proto(name := self._name(), array))
+        if key:
             self._shared[key] = name
         return name
 
     def cast(self, x: str, dtype: DType) -> str:
-        return self("Cast", x, to=_CODES[dtype.name])
+        return self("Cast", x, to=CODES[dtype])
 
     def reshape(self, x: str, *sample: int) -> str:
         """Gives each sample of a batch another shape."""

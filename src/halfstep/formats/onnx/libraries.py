@@ -34,6 +34,20 @@ def onnxruntime() -> Any:
     return _imported("onnxruntime", "Running ONNX files and INT8 needs")
 
 
+def session_options(threads: int, optimized: bool = True, alone: bool = False) -> Any:
+    """`alone`: no other threads compute, so the session's own may spin between calls."""
+    library = onnxruntime()
+    options = library.SessionOptions()
+    options.intra_op_num_threads = threads
+    options.log_severity_level = 4  # Its errors are raised, so only fatal ones are logged.
+    if not optimized:
+        options.graph_optimization_level = library.GraphOptimizationLevel.ORT_DISABLE_ALL
+        options.enable_cpu_mem_arena = False
+    if not alone:
+        options.add_session_config_entry("session.force_spinning_stop", "1")
+    return options
+
+
 def has_onnxruntime() -> bool:
     try:
         onnxruntime()

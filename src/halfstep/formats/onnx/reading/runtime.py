@@ -18,8 +18,6 @@ from halfstep.formats.arrays import DType
 from halfstep.formats.onnx import libraries
 from halfstep.formats.onnx.reading.tensors import CODES, EXTERNAL, to_proto
 
-_FATAL_ONLY = 4
-"""Its errors are raised, so they need not be logged too."""
 _INLINE = 1024
 """Values up to which a constant goes into the message, where shape inference can read it."""
 _NOISE = re.compile(r"\[ONNXRuntimeError\] : \d+ : \w+ : |/\S+\.(cc|h):\d+ (.*?\) (const )?)?")
@@ -137,14 +135,8 @@ class Run:
                 stub.external_data.add(key="location", value="memory")
                 large[name] = library.OrtValue.ortvalue_from_numpy(np.ascontiguousarray(value))
 
-        options = library.SessionOptions()
-        options.log_severity_level = _FATAL_ONLY
-        options.intra_op_num_threads = 0 if self._threads is None else max(self._threads, 1)
-        if self._threads == 0:
-            options.graph_optimization_level = library.GraphOptimizationLevel.ORT_DISABLE_ALL
-            options.enable_cpu_mem_arena = False
-        if not self._alone:
-            options.add_session_config_entry("session.force_spinning_stop", "1")
+        threads = 0 if self._threads is None else max(self._threads, 1)
+        options = libraries.session_options(threads, self._threads != 0, self._alone)
         if large:
             options.add_external_initializers(list(large), list(large.values()))
         session = library.InferenceSession(

@@ -16,7 +16,7 @@ from halfstep.files import reading
 from halfstep.formats.arrays import Array
 from halfstep.formats.onnx import libraries
 
-FLOAT, FLOAT16, EXTERNAL = 1, 10, 1
+FLOAT, FLOAT16, BFLOAT16, EXTERNAL = 1, 10, 16, 1
 _TYPES = {
     FLOAT: ("float32", "float_data"),
     2: ("uint8", "int32_data"),
@@ -65,8 +65,9 @@ def to_array(tensor: Any, place: str, folder: Path | None) -> Array:
 
 
 def to_proto(name: str, array: Array) -> Any:
+    code = BFLOAT16 if array.dtype.name == "bfloat16" else CODES[array.dtype]
     return libraries.schema().TensorProto(
-        name=name, dims=array.shape, data_type=CODES[array.dtype], raw_data=array.tobytes()
+        name=name, dims=array.shape, data_type=code, raw_data=array.tobytes()
     )
 
 
