@@ -6,12 +6,10 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from halfstep.backends.base import Backend, Expectation, Reference
 from halfstep.fast_path import norm, relative_error, to_numpy
-
-Array = NDArray[Any]
+from halfstep.formats.arrays import Array
 
 _FEW = 8
 """Values of one sample. Fewer can all lie near zero by chance, where no relative error is small."""

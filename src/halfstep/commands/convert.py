@@ -95,13 +95,9 @@ def _write_onnx(
         x = torch.cat(calibration_inputs(data, net.definition)[:_COMPARED])
         images, on = dict.fromkeys(net.graph.inputs, x), counted(len(x), "calibration image")
     export, compared = save_onnx(net, out, policy, settings, images)
-    graph = export.definition.graph
-    shapes = graph.shapes()
-    products = Counter(
-        export.types[node.name].name
-        for node in graph.needed_for(graph.outputs)
-        if node.op.macs([shapes[name] for name in node.inputs])
-    )
+    graph, macs = export.definition.graph, export.definition.graph.macs()
+    used = (node.name for node in graph.needed_for(graph.outputs))
+    products = Counter(export.types[name].name for name in used if name in macs)
     return {
         "products": dict(products.most_common()),
         "difference": compared and compared.differences,

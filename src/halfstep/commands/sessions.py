@@ -54,12 +54,11 @@ def summarize_session(options: ModelOptions) -> tuple[dict[str, Op], Plan, Row]:
     weights = [x for x in file.store.arrays.values() if x.size > 1 and x.dtype != np.int64]
     with suppress(NotDescribed):
         report["names"] = model.task.names
-    shapes = graph.shapes()
     report |= {
         "inputs": {name: x.shape[1:] or x.shape for name, x in inputs.items()},
         "outputs": [each.name for each in file.outputs],
         "parameters": sum(x.size for x in weights),
-        "multiply_adds": sum(x.op.macs([shapes[name] for name in x.inputs]) for x in graph.nodes),
+        "multiply_adds": sum(graph.macs().values()),
         "stored": dict(Counter(type_name(x.dtype) for x in weights)),
     }
     return operations, plan, report

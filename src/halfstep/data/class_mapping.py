@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from halfstep.data.names import numbered
-from halfstep.data.samples import ClassificationSet, DataSet
+from halfstep.data.samples import ClassificationSet, DataSet, images_of, subset
 from halfstep.errors import HalfstepError, counted, some_of, warn
 from halfstep.files import StrPath
 from halfstep.formats.lines import as_name
@@ -32,10 +32,7 @@ def remap_classes(dataset: DataSet, names: Sequence[str], source: StrPath) -> Da
                 f"{source}: no image is of one of the model's classes ({some_of(names)}). "
                 "Check the model and --names."
             )
-        images = dataset.images
-        images = (
-            images[kept] if isinstance(images, np.ndarray) else [images[i] for i in kept.tolist()]
-        )
+        images = images_of(subset(dataset, kept.tolist()))
         labels, unknown = targets[dataset.labels[kept]], len(dataset) - len(kept)
         return replace(dataset, names=names, images=images, labels=labels, unknown_class=unknown)
 

@@ -1,13 +1,10 @@
 """Scored boxes from the outputs of a detector that decodes its own."""
 
-from typing import Any
-
 import numpy as np
-from numpy.typing import NDArray
 
+from halfstep.detection.boxes import to_centres
+from halfstep.formats.arrays import Array
 from halfstep.ir.decoded import DecodedBoxes
-
-Array = NDArray[Any]
 
 
 def scored_boxes(
@@ -20,7 +17,7 @@ def scored_boxes(
     pixels = np.array(input_size[::-1] * 2, np.float32)
     if head.layout == "corners":
         slots, classes = np.nonzero(rows[:, 4:] > threshold)
-        return _centred(rows[slots, :4]), rows[slots, 4 + classes], classes, slots
+        return to_centres(rows[slots, :4]), rows[slots, 4 + classes], classes, slots
     if head.layout in ("columns", "objectness"):
         rows = rows.T if head.layout == "columns" else rows
         first = 4 if head.layout == "columns" else 5
@@ -31,9 +28,4 @@ def scored_boxes(
     score, label = (4, 5) if head.layout == "detections" else (2, 1)
     slots = np.flatnonzero(rows[:, score] > threshold)
     corners = rows[slots, :4] / pixels if head.layout == "detections" else rows[slots, 3:]
-    return _centred(corners), rows[slots, score], rows[slots, label].astype(np.int64), slots
-
-
-def _centred(corners: Array) -> Array:
-    low, high = corners[:, :2], corners[:, 2:]
-    return np.concatenate([(low + high) / 2, high - low], 1)
+    return to_centres(corners), rows[slots, score], rows[slots, label].astype(np.int64), slots

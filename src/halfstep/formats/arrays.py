@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from halfstep.errors import HalfstepError
+from halfstep.fast_path import norm
 from halfstep.files import StrPath
 
 Array = NDArray[Any]
@@ -41,11 +42,8 @@ def narrowed(array: Array, dtype: DType) -> Array:
     with np.errstate(over="ignore"):
         narrow = wide.astype(dtype)
     # Rounding costs at most eps / 2 of the norm. Anything more is overflow or underflow.
-    error, norm = (
-        np.sqrt(np.einsum("i,i", each.ravel(), each.ravel(), dtype=np.float64))
-        for each in (narrow.astype(FP32) - wide, wide)
-    )
-    return narrow if error <= (2**-10 if dtype == FP16 else 2**-7) * norm else wide
+    error = norm(narrow.astype(FP32) - wide)
+    return narrow if error <= (2**-10 if dtype == FP16 else 2**-7) * norm(wide) else wide
 
 
 def check_finite(tensors: Mapping[str, Array], path: StrPath) -> None:

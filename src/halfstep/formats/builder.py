@@ -23,6 +23,11 @@ class Unsupported(Exception):
     """No operation expresses this form of a call. Nodes that it has left behind are dropped."""
 
 
+def require(condition: object) -> None:
+    if not condition:
+        raise Unsupported
+
+
 @dataclass(frozen=True)
 class Value:
     """A tensor that depends on the inputs."""

@@ -53,13 +53,9 @@ def factor_and_shift(op: Op, tensors: Mapping[str, Array]) -> tuple[Array, Array
     return factor, shift - tensors["norm.running_mean"] * factor
 
 
-def weight_and_bias(layer: Node, tensors: Mapping[str, Array]) -> tuple[Array, Array | None]:
-    """Those of one convolution or linear layer of a graph, with its own batch norm folded in."""
-    start, keys = f"{layer.name}.", weight_keys(layer.op)
-    own = {key.removeprefix(start): x for key, x in tensors.items() if key.startswith(start)}
-    if norm := getattr(layer.op, "norm", None):
-        own = _folded(own, keys, *factor_and_shift(norm, own))
-    return own[keys[0]], own.get(keys[1])
+def with_norm_folded(op: Any, own: Tensors) -> Tensors:
+    """The weight and the bias of a convolution or linear layer that has a batch norm."""
+    return _folded(own, weight_keys(op), *factor_and_shift(op.norm, own))
 
 
 def _folded(own: Tensors, keys: tuple[str, str], factor: Array, shift: Array) -> Tensors:
@@ -142,8 +138,9 @@ def fold_batchnorm(
         op, own = g.op(root.name), g.tensors[root.name]
         if not op.norm or root.name in but:
             return None
-        folded = _folded(own, weight_keys(op), *factor_and_shift(op.norm, own))
-        return g.become(replace(op, bias=True, norm=None), *root.inputs, **folded)
+        return g.become(
+            replace(op, bias=True, norm=None), *root.inputs, **with_norm_folded(op, own)
+        )
 
     @on(node(BatchNorm | CountedBatchNorm | Scale, node(Conv | Linear, name="host", alone=True)))
     def next_norm(g: Rewriter, root: Node, host: str) -> str | None:

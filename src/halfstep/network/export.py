@@ -14,7 +14,7 @@ from halfstep.files import StrPath, write_atomically
 from halfstep.formats.arrays import check_finite
 from halfstep.formats.model import Definition
 from halfstep.formats.onnx.libraries import has_onnxruntime
-from halfstep.formats.onnx.writer import OnnxModel, Options, is_own, to_bytes
+from halfstep.formats.onnx.writer import Options, is_own, to_bytes
 from halfstep.ir.folding import fold_batchnorm
 from halfstep.ir.graph import Shape
 from halfstep.ir.precision import NodePrecision
@@ -67,8 +67,7 @@ class Export:
         if any(each.name == "int8" for each in types.values()):
             assert self.calibration is not None
             tensors, types = quantize(graph, tensors, types, self.calibration, options.symmetric)
-        model = OnnxModel(self.definition, to_arrays(tensors), types, self.untrained)
-        return to_bytes(model, options)
+        return to_bytes(self.definition, to_arrays(tensors), types, options, self.untrained)
 
 
 def export_of(net: Network, policy: Policy, sample: Shape | None = None) -> Export:

@@ -61,9 +61,9 @@ def open_model(
 
 def as_onnx(definition: "Definition", tensors: Mapping[str, Array], place: str = "") -> OnnxFile:
     """In FP32, with the outputs that calling the network gives."""
-    from halfstep.formats.onnx.writer import OnnxModel, Options, to_bytes
+    from halfstep.formats.onnx.writer import Options, to_bytes
 
     graph, folded = fold_batchnorm(definition.graph, tensors)
     precisions = {node.name: NodePrecision("fp32") for node in graph.nodes}
-    model = OnnxModel(replace(definition, graph=graph), folded, precisions)
-    return OnnxFile(to_bytes(model, Options(outputs="raw")), place)
+    model = to_bytes(replace(definition, graph=graph), folded, precisions, Options(outputs="raw"))
+    return OnnxFile(model, place)

@@ -14,7 +14,6 @@ from torch import Tensor
 
 from halfstep.backends.plain import planned
 from halfstep.ir import ops
-from halfstep.ir.precision import QuantParams
 from halfstep.network.export import Export
 from halfstep.network.network import Network
 from halfstep.policy import FP32, Policy
@@ -65,12 +64,8 @@ def int8_errors(export: Export, inputs: Iterable[Tensor]) -> Errors:
                 tensors[key].copy_(dequantized(tensor))
         if found.sums and isinstance(op, ops.Conv | ops.Linear):
             layer = twin.get_submodule(f"{node.name}.{op.kind.lower()}")
-            layer.register_forward_hook(partial(_quantize_output, found.sums))
+            layer.register_forward_hook(lambda _, __, y, sums=found.sums: fake_quantize(y, sums))
     return _errors(replace(export, tensors=exact).network(), {"int8": forms}, inputs)["int8"]
-
-
-def _quantize_output(params: QuantParams, _: object, __: object, output: Tensor) -> Tensor:
-    return fake_quantize(output, params)
 
 
 @torch.no_grad()

@@ -26,10 +26,6 @@ class StoredBlob:
     legacy: bool = False
     """The file gives four axes, whatever the blob has."""
 
-    def fits(self, shape: Shape) -> bool:
-        padding = (1,) * (4 - len(shape)) if self.legacy else ()
-        return self.tensor.shape == (*padding, *shape)
-
 
 Layers = dict[str, list[StoredBlob]]
 
@@ -166,7 +162,7 @@ def _fits(blob: StoredBlob, shape: Shape, loosely: bool) -> bool:
     """Scalars and statistics are found with spare axes of 1 on either side."""
     if loosely or not shape:
         return blob.tensor.size == prod(shape)
-    return blob.fits(shape)
+    return blob.tensor.shape == (1,) * (4 - len(shape)) * blob.legacy + shape
 
 
 def _mismatch(path: StrPath, layer: StoredLayer, found: str, needed: str) -> HalfstepError:

@@ -85,9 +85,9 @@ class LayerBuilder:
                     "needs four axes here: batch, channels, height and width. Reshape it first."
                 )
 
-    def axis(self, axis: int, bottom: int = 0) -> int:
-        """`axis` of a bottom, counted from 0 even if the file counts it from the end."""
-        shape = self.bottoms[bottom].shape
+    def axis(self, axis: int) -> int:
+        """`axis` of the first bottom, counted from 0 even if the file counts it from the end."""
+        shape = self.bottoms[0].shape
         if not -len(shape) <= axis < len(shape):
             self.fail(f"its {describe(shape) or 'scalar'} bottom has no axis {axis}. Change it.")
         return axis % len(shape)

@@ -10,7 +10,7 @@ from halfstep.formats.arrays import FP16, FP32, Array, DType, bf16
 from halfstep.formats.onnx.builder import Builder, Call, Operand
 from halfstep.formats.onnx.operations import add_operation
 from halfstep.ir import arithmetic, maps, ops
-from halfstep.ir.folding import factor_and_shift
+from halfstep.ir.folding import with_norm_folded
 from halfstep.ir.graph import Graph, Node
 from halfstep.ir.precision import NodePrecision, QuantizedTensor, QuantParams
 from halfstep.ir.ssd import PriorBox
@@ -87,13 +87,8 @@ class Body:
             )
         shapes = [self._shapes[name] for name in node.inputs]
         own = {key: self._tensors[f"{node.name}.{key}"] for key in op.tensors(shapes)}
-        if isinstance(op, maps.Antialiased) and (norm := getattr(op.op, "norm", None)):
-            factor, shift = factor_and_shift(norm, own)  # No pass folds this one.
-            weight = own["conv.weight"] * factor.astype(FP32).reshape(-1, 1, 1, 1)
-            own = {
-                "weight": weight,
-                "bias": (shift + factor * own.get("conv.bias", 0)).astype(FP32),
-            }
+        if isinstance(op, maps.Antialiased) and getattr(op.op, "norm", None):  # No pass folds it.
+            own = with_norm_folded(op.op, own)
         if precision.name == "bf16" and op.macs(shapes) and not isinstance(op, maps.Local):
             return {key: b.cast(b.stored(x.astype(bf16())), FP32) for key, x in own.items()}
         return own

@@ -41,23 +41,16 @@ class Options:
             raise HalfstepError(f'outputs is {self.outputs!r}. Use "decoded", "raw" or "nms".')
 
 
-@dataclass(frozen=True)
-class OnnxModel:
-    """A model with batch norm folded and every node annotated."""
-
-    definition: Definition
-    tensors: Mapping[str, Array]
-    precisions: Mapping[str, NodePrecision]
-    untrained: bool = False
-
-
-def to_bytes(model: OnnxModel, options: Options) -> bytes:
-    graph, tensors = model.definition.graph, model.tensors
-    b = (
-        HalfBuilder()
-        if any(each.name == "fp16" for each in model.precisions.values())
-        else Builder()
-    )
+def to_bytes(
+    definition: Definition,
+    tensors: Mapping[str, Array],
+    precisions: Mapping[str, NodePrecision],
+    options: Options,
+    untrained: bool = False,
+) -> bytes:
+    """For a model with batch norm folded and every node annotated."""
+    graph, halves = definition.graph, any(each.name == "fp16" for each in precisions.values())
+    b = HalfBuilder() if halves else Builder()
     heads = heads_of(graph)
     if options.outputs == "nms" and not heads:
         raise HalfstepError("the model has no detection head, so NMS has no boxes. Leave it out.")
@@ -67,7 +60,7 @@ def to_bytes(model: OnnxModel, options: Options) -> bytes:
 
     for name, shape in graph.inputs.items():
         b.input(name, (BATCH, *shape))
-    body = Body(b, graph, tensors, model.precisions)
+    body = Body(b, graph, tensors, precisions)
     for node in nodes:
         if isinstance(node.op, Criterion):
             raise HalfstepError(
@@ -78,7 +71,7 @@ def to_bytes(model: OnnxModel, options: Options) -> bytes:
 
     b.layer, b.dtype = "", FP32
     if decodes:
-        _add_boxes(b, body, model, options)
+        _add_boxes(b, body, definition, options)
     else:
         shapes, aliases = graph.shapes(), {node: alias for alias, node in graph.aliases.items()}
         for name in dict.fromkeys(graph.outputs):
@@ -88,8 +81,8 @@ def to_bytes(model: OnnxModel, options: Options) -> bytes:
             public = aliases.get(name, name)
             b.output(public + "_out" * (public in graph.inputs), body.value(name), dimensions)
 
-    proto = b.model(_metadata(model, options.outputs if heads else "raw"))
-    if model.untrained:
+    proto = b.model(_metadata(definition, options.outputs if heads else "raw"))
+    if untrained:
         proto.doc_string = _UNTRAINED
     if sum(len(each.raw_data) for each in proto.graph.initializer) > _LARGEST_FILE:
         raise HalfstepError("an ONNX file holds 2 GB at most. Use a narrower precision.")
@@ -111,8 +104,8 @@ def _before_graph(path: StrPath) -> bytes:
     return b""
 
 
-def _add_boxes(b: Builder, body: Body, model: OnnxModel, options: Options) -> None:
-    graph, parts = model.definition.graph, []
+def _add_boxes(b: Builder, body: Body, definition: Definition, options: Options) -> None:
+    graph, parts = definition.graph, []
     shapes, image = graph.shapes(), next(iter(graph.inputs.values()))
     for node, head in heads_of(graph):
         b.layer, inputs = node.name, node.inputs[:3]
@@ -135,13 +128,13 @@ def _add_boxes(b: Builder, body: Body, model: OnnxModel, options: Options) -> No
     b.output("detections", kept, ("detections", 7))
 
 
-def _metadata(model: OnnxModel, outputs: str) -> dict[str, str]:
+def _metadata(definition: Definition, outputs: str) -> dict[str, str]:
     entries: dict[str, object] = {"halfstep": {"version": VERSION, "outputs": outputs}}
-    if model.definition.names:
-        entries["names"] = model.definition.names
-    if model.definition.holdout:
-        entries["holdout"] = model.definition.holdout
+    if definition.names:
+        entries["names"] = definition.names
+    if definition.holdout:
+        entries["holdout"] = definition.holdout
     # A PyTorch module does not say how its images are prepared.
-    if not model.definition.traced or model.definition.preprocessing != Preprocessing():
-        entries["preprocessing"] = records.to_json(model.definition.preprocessing)
+    if not definition.traced or definition.preprocessing != Preprocessing():
+        entries["preprocessing"] = records.to_json(definition.preprocessing)
     return {key: json.dumps(entry, separators=(",", ":")) for key, entry in entries.items()}

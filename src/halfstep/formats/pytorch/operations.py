@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import fx
 
-from halfstep.formats.builder import GraphBuilder, Operand, Unsupported, Value
+from halfstep.formats.builder import GraphBuilder, Operand, Value, require
 from halfstep.ir import arithmetic, maps, ops, reshaping
 from halfstep.ir.graph import Op, Shape
 from halfstep.ir.passes import MASKED
@@ -53,17 +53,12 @@ Row = Callable[[GraphBuilder, AtenCall], Any]
 """Gives an `Operand`, or a list of the first results of a call that has several."""
 
 
-def _require(condition: object) -> None:
-    if not condition:
-        raise Unsupported
-
-
 def _applying(op: Op) -> Row:
     return lambda b, call: b.apply(op, call.x)
 
 
 def _arithmetic(b: GraphBuilder, call: AtenCall) -> Operand:
-    _require(not call.given.get("rounding_mode"))
+    require(not call.given.get("rounding_mode"))
     left, right = (call.other, call.x) if call.name == "rsub" else (call.x, call.other)
     if (alpha := call.given.get("alpha", 1)) != 1:
         right = b.affine(right, alpha) if isinstance(right, Value) else np.asarray(right * alpha)
@@ -71,12 +66,12 @@ def _arithmetic(b: GraphBuilder, call: AtenCall) -> Operand:
 
 
 def _elu(b: GraphBuilder, call: AtenCall) -> Operand:
-    _require(call.given["input_scale"] == 1)
+    require(call.given["input_scale"] == 1)
     return b.apply(arithmetic.Elu(call.given["alpha"], call.given["scale"]), call.x)
 
 
 def _softplus(b: GraphBuilder, call: AtenCall) -> Operand:
-    _require(call.given["threshold"] >= 20)
+    require(call.given["threshold"] >= 20)
     beta = call.given["beta"]
     return b.affine(b.apply(ops.Activation("softplus"), b.affine(call.x, beta)), 1 / beta)
 
@@ -91,7 +86,7 @@ def _reduce(b: GraphBuilder, call: AtenCall) -> Operand | list[Operand]:
 def _variance(b: GraphBuilder, call: AtenCall) -> Operand:
     count = prod(call.x.shape[axis] for axis in call.axes)
     correction = call.given.get("unbiased", call.given.get("correction"))
-    _require(count > (correction := 1 if correction is None else correction))
+    require(count > (correction := 1 if correction is None else correction))
     centred = b.eltwise("difference", call.x, b.reduce("mean", call.x, call.axes))
     squares = b.reduce("mean", b.apply(arithmetic.Power(2.0), centred), call.axes)
     variance = b.reshape(b.affine(squares, count / (count - correction)), call.shape)
@@ -99,27 +94,27 @@ def _variance(b: GraphBuilder, call: AtenCall) -> Operand:
 
 
 def _vector_norm(b: GraphBuilder, call: AtenCall) -> Operand:
-    _require(call.given.get("ord", call.given.get("p")) == 2)
+    require(call.given.get("ord", call.given.get("p")) == 2)
     squares = b.reduce("sum", b.apply(arithmetic.Power(2.0), call.x), call.axes)
     return b.reshape(b.apply(arithmetic.Unary("sqrt"), squares), call.shape)
 
 
 def _add_product(b: GraphBuilder, call: AtenCall) -> Operand:
-    _require(call.given["beta"] == 1)
+    require(call.given["beta"] == 1)
     left, right = (call[key] for key in [*call.given][1:3])
     return b.eltwise("sum", b.affine(b.matmul(left, right), call.given["alpha"]), call.x)
 
 
 def _attention(b: GraphBuilder, call: AtenCall) -> Operand:
     given, query, key, mask = call.given, call["query"], call["key"], call["attn_mask"]
-    _require(not given.get("enable_gqa"))
+    require(not given.get("enable_gqa"))
     boolean = mask is not None and given["attn_mask"].meta["val"].dtype == torch.bool
     if given["is_causal"]:
         mask, boolean = np.tri(query.shape[-2], key.shape[-2]), True
     if isinstance(mask, np.ndarray):
         mask = np.where(mask, np.float32(0), MASKED) if boolean else mask.clip(min=MASKED)
-        _require((mask > MASKED).any(-1).all())  # PyTorch gives zeros for a row with no key.
-    _require(not (boolean and isinstance(mask, Value)))
+        require((mask > MASKED).any(-1).all())  # PyTorch gives zeros for a row with no key.
+    require(not (boolean and isinstance(mask, Value)))
     scale = query.shape[-1] ** -0.5 if given["scale"] is None else given["scale"]
     return b.attention(query, key, call["value"], scale, mask)
 
@@ -154,7 +149,7 @@ def _slice(b: GraphBuilder, call: AtenCall) -> Operand:
 
 
 def _roll(b: GraphBuilder, call: AtenCall) -> Operand:
-    _require(call.given["dims"])
+    require(call.given["dims"])
     x = call.x
     for axis, shift in zip(call.given["dims"], call.given["shifts"], strict=True):
         if cut := -shift % x.shape[axis]:
@@ -165,7 +160,7 @@ def _roll(b: GraphBuilder, call: AtenCall) -> Operand:
 def _transpose(b: GraphBuilder, call: AtenCall) -> Operand:
     order = list(range(len(call.shape)))
     one, other = call.given.get("dim0", -2), call.given.get("dim1", -1)
-    _require(len(order) > 1)
+    require(len(order) > 1)
     order[one], order[other] = order[other], order[one]
     return b.permute(call.x, order)
 
@@ -188,7 +183,7 @@ def _pixel_shuffle(b: GraphBuilder, call: AtenCall) -> Operand:
 
 def _resize(b: GraphBuilder, call: AtenCall) -> Operand:
     given = call.given
-    _require(not given.get("scales_h") and not given.get("scales_w"))
+    require(not given.get("scales_h") and not given.get("scales_w"))
     factors, corners = given.get("scale_factors"), bool(given.get("align_corners"))
     mode: Any = "bilinear" if "bilinear" in call.name else "nearest"
     size = (1, 1) if factors else _pair(call.shape[2:])
@@ -198,7 +193,7 @@ def _resize(b: GraphBuilder, call: AtenCall) -> Operand:
 def _conv(b: GraphBuilder, call: AtenCall) -> Operand:
     """One axis is taken as the width of a map with one row."""
     given, x, weight = call.given, call.x, call["weight"]
-    _require(len(x.shape) == len(weight.shape) <= 4)
+    require(len(x.shape) == len(weight.shape) <= 4)
     flat = len(x.shape) == 3
     x, weight = (b.reshape(y, (*y.shape[:2], *[1] * flat, *y.shape[2:])) for y in (x, weight))
 
@@ -221,7 +216,7 @@ def _conv(b: GraphBuilder, call: AtenCall) -> Operand:
 
 def _pool(b: GraphBuilder, call: AtenCall) -> Operand:
     given = call.given
-    _require(not given.get("divisor_override"))
+    require(not given.get("divisor_override"))
     kernel, (rows, columns) = _pair(given["kernel_size"]), _pair(given["padding"])
     window = (kernel, _pair(given["stride"] or kernel), (rows, rows, columns, columns))
     mode: Any = "max" if "max" in call.name else "mean"
@@ -239,7 +234,7 @@ def _adaptive_pool(b: GraphBuilder, call: AtenCall) -> Operand | list[Operand]:
         window = _pair([size // cells for size, cells in sides])
         x = x if window == (1, 1) else b.on_map(ops.Pool(mode, window, window), x)
     else:
-        _require(count == 2 and mode == "mean")
+        require(count == 2 and mode == "mean")
         rows, columns = (
             torch.adaptive_avg_pool1d(torch.eye(size, device="cpu"), cells).numpy()
             for size, cells in sides
@@ -249,7 +244,7 @@ def _adaptive_pool(b: GraphBuilder, call: AtenCall) -> Operand | list[Operand]:
 
 
 def _batch_norm(b: GraphBuilder, call: AtenCall) -> Operand | list[Operand]:
-    _require(not call.given.get("training"))
+    require(not call.given.get("training"))
     statistics = [call[key] for key in ("weight", "bias", "running_mean", "running_var")]
     result = b.batch_norm(call.x, statistics, call.given["eps"])
     return [result] if call.name.startswith("_") else result

@@ -7,8 +7,8 @@ from typing import get_args
 
 import numpy as np
 
-from halfstep.formats.builder import GraphBuilder, Operand, Value
-from halfstep.formats.onnx.reading.call import Call, Row, require
+from halfstep.formats.builder import GraphBuilder, Operand, Value, require
+from halfstep.formats.onnx.reading.call import Call, Row
 from halfstep.ir import arithmetic, ops
 from halfstep.ir.graph import Op
 

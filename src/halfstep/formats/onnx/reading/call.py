@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from halfstep.formats.arrays import FP32, Array
-from halfstep.formats.builder import GraphBuilder, Operand, Unsupported, Value
+from halfstep.formats.builder import GraphBuilder, Operand, Unsupported, Value, require
 from halfstep.formats.onnx.reading.file import OnnxNode
 
 _FLOATS = {
@@ -64,8 +64,3 @@ class Call:
 
 Row = Callable[[GraphBuilder, Call], Operand | Sequence[Operand]]
 """Gives a node's outputs, or raises `Unsupported`."""
-
-
-def require(condition: object) -> None:
-    if not condition:
-        raise Unsupported

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from halfstep.formats.arrays import Array
-from halfstep.formats.builder import GraphBuilder, Operand
-from halfstep.formats.onnx.reading.call import Call, Row, require
+from halfstep.formats.builder import GraphBuilder, Operand, require
+from halfstep.formats.onnx.reading.call import Call, Row
 from halfstep.ir import maps, ops
 from halfstep.ir.graph import Shape, ShapeError
 

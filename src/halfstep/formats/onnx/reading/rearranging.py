@@ -5,8 +5,8 @@ from math import prod
 
 import numpy as np
 
-from halfstep.formats.builder import GraphBuilder, Operand
-from halfstep.formats.onnx.reading.call import Call, Row, require
+from halfstep.formats.builder import GraphBuilder, Operand, require
+from halfstep.formats.onnx.reading.call import Call, Row
 from halfstep.formats.onnx.reading.tensors import FLOAT, FLOAT16
 
 _MOST_PIECES = 16

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 
@@ -30,14 +30,10 @@ class Refused(HalfstepError):
     """The nodes are inconsistent, or do not fit the inputs."""
 
 
-class HasProto(Protocol):
-    proto: Any
-    reads: tuple[str, ...]
-
-
 @dataclass(frozen=True)
 class Part:
-    nodes: Sequence[HasProto]
+    nodes: Sequence[Any]
+    """`OnnxNode`s, in running order."""
     inputs: Sequence[Any]
     """As `described` gives them, and so are the outputs."""
     outputs: Sequence[Any]

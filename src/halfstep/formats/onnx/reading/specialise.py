@@ -11,10 +11,10 @@ import numpy as np
 
 from halfstep import limits
 from halfstep.formats.arrays import FP16, FP32, Array, DType
-from halfstep.formats.builder import GraphBuilder, Operand, Unsupported, Value
+from halfstep.formats.builder import GraphBuilder, Operand, Unsupported, Value, require
 from halfstep.formats.onnx import libraries
 from halfstep.formats.onnx.reading import arithmetic, maps, rearranging, runtime, tensors
-from halfstep.formats.onnx.reading.call import Call, Row, require
+from halfstep.formats.onnx.reading.call import Call, Row
 from halfstep.formats.onnx.reading.file import OnnxFile, OnnxNode, needed_for
 from halfstep.ir.graph import Shape, ShapeError
 
