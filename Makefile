@@ -61,6 +61,7 @@ format: $(VENV)/.tests
 bench: $(VENV)/.peers $(ZOO)/.packages
 	YOLO_OFFLINE=True $(ZOO)/bin/python -m benchmarks.inference --data $(DATA) --today
 	$(BIN)/python -m benchmarks.inference --data $(DATA) --avx2
+	YOLO_OFFLINE=True $(ZOO)/bin/python -m benchmarks.training --data $(DATA) --warm
 	YOLO_OFFLINE=True $(ZOO)/bin/python -m benchmarks.training --data $(DATA)
 	$(BIN)/python -m benchmarks.manual
 

@@ -7,10 +7,12 @@ from typing import Any
 
 from benchmarks import accuracy, chart, datasets, dynamo, guard, long_run, loops, report
 from benchmarks.deployment import report as deployment_report
+from benchmarks.distributed import link
 from benchmarks.onnx_files import report as onnx_report
 from benchmarks.peers import report as inference_report
 from benchmarks.processes import ROOT
 from benchmarks.records import RESULTS, table
+from benchmarks.training import fine_tune
 from benchmarks.training import report as training_report
 from halfstep.files import write_atomically
 
@@ -35,6 +37,8 @@ def _read(name: str) -> dict[str, Any]:
 def _tables(name: str) -> str:
     if name == "headlines":
         return _headlines()
+    if not (RESULTS / f"{name}.json").exists():
+        return "Not measured yet."
     record = _read(name)
     if name.startswith("inference"):
         tables = inference_report.markdown(record["models"])
@@ -46,12 +50,16 @@ def _tables(name: str) -> str:
         tables = datasets.markdown(record["images"], record["formats"])
     elif name == "deployment":
         tables = deployment_report.markdown(record)
+    elif name == "distributed-loopback":
+        tables = link.steps_table(record["steps"])
     elif name == "engine-guard":
         tables = guard.markdown(record["rows"])
     elif name == "guard":
         tables = guard.steps_markdown(record["rows"])
     elif name == "dynamo":
         tables = dynamo.markdown(record["rows"])
+    elif name == "fine-tune-timm":
+        tables = fine_tune.markdown(record["settings"], record["runs"])
     elif name == "loops":
         tables = loops.markdown(record["runs"])
     elif name == "onnx-files":

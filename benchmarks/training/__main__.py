@@ -1,14 +1,17 @@
 """Times a whole CPU training step against PyTorch's FP32, torch.autocast and torch.compile.
 
     python -m benchmarks.training --data FOLDER [--avx2] [--models ...] [--contenders ...]
+    python -m benchmarks.training --data FOLDER [--avx2] [--models ...] --warm
 
 Each model has one process, in which FP32 and the contenders take turns. A run replaces only the
 chosen cells of the record, and each cell holds the ratios of its own run. Needs Linux, the packages
-in `requirements/zoo.txt` and an idle machine.
+in `requirements/zoo.txt` and an idle machine. `--warm` does not need it idle: it times nothing, and
+leaves in Inductor's cache what would otherwise take minutes a model.
 """
 
 import argparse
 import sys
+import time
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -32,15 +35,32 @@ def measure(model: str, batch: int, size: int, options: argparse.Namespace) -> C
     return {name: cell for name, cell in cells.items() if name in chosen}
 
 
+def warm(options: argparse.Namespace) -> int:
+    failed = False
+    for name in options.models:
+        model, batch, size = ROWS[name]
+        try:
+            with new_worker(options.threads, options.avx2, options.data) as worker:
+                cell = worker.ask("warm", model, batch, options.size or size)
+        except Failure as failure:
+            cell, failed = {"failed": str(failure)}, True
+        outcome = cell.get("failed") or f"compiled in {cell['start_s']:.0f} s"
+        print(f"{name}: {outcome}", file=sys.stderr)
+    return int(failed)
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     """The exit status is 1 if a model failed."""
     options = _parser().parse_args(argv)
+    if options.warm:
+        return warm(options)
     output = options.output or RESULTS / f"training{'-avx2' if options.avx2 else ''}.json"
     settings = {key: getattr(options, key) for key in ("avx2", "threads", "size")}
     rows, failed = earlier_rows(output, settings), False
     for name in options.models:
         model, batch, size = ROWS[name]
         shape = {"model": model, "batch": batch, "size": options.size or size}
+        began = time.perf_counter()
         try:
             cells = measure(*shape.values(), options)
         except Failure as failure:
@@ -49,8 +69,10 @@ def main(argv: Sequence[str] | None = None) -> int:
             f"{each} {cell.get('failed') or format(cell['speedup'], '.2f')}"
             for each, cell in cells.items()
         )
-        print(f"{name}: {', '.join(figures)}", file=sys.stderr)
-        rows[name] = rows.get(name, {}) | shape | cells
+        took = time.perf_counter() - began
+        print(f"{name}: {', '.join(figures)}; took {took:.0f} s", file=sys.stderr)
+        earlier = rows.get(name, {})
+        rows[name] = (earlier if shape.items() <= earlier.items() else shape) | cells
         write_record(output, settings=settings, models={k: rows[k] for k in ROWS if k in rows})
     print(markdown({name: rows[name] for name in options.models}))
     return int(failed)
@@ -63,7 +85,8 @@ def _parser() -> argparse.ArgumentParser:
     add = parser.add_argument
     add("--data", type=Path, required=True, help="holds darknet/pretrained/yolo-fastest-1.1")
     add("--models", nargs="+", choices=ROWS, default=list(ROWS))
-    add("--contenders", nargs="+", choices=HALFSTEP + RIVALS, default=[*HALFSTEP, "autocast"])
+    add("--contenders", nargs="+", choices=HALFSTEP + RIVALS, default=HALFSTEP + RIVALS)
+    add("--warm", action="store_true", help="only compile, into Inductor's cache")
     add("--avx2", action="store_true", help="hold every contender to AVX2")
     add("--threads", type=int, default=2)
     add("--seconds", type=float, default=10, help="of timing for each model; at least 3 rounds")

@@ -8,6 +8,7 @@ Linux, the packages in `requirements/zoo.txt` and an idle machine.
 
 import argparse
 import sys
+import time
 from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
@@ -40,13 +41,15 @@ def main(argv: Sequence[str] | None = None) -> int:
     output = options.output or RESULTS / f"training-sweep{'-avx2' if options.avx2 else ''}.json"
     settings = {"avx2": options.avx2, "threads": options.threads}
     rows, failed, names = earlier_rows(output, settings), False, options.contenders
+    seconds = options.seconds, 3 * options.seconds
+    began = time.perf_counter()
     with ExitStack() as processes:
         worker = processes.enter_context(new_worker(options.threads, options.avx2))
         for model in options.models:
             for size in options.sizes:
                 batch, side = map(int, size.split("x"))
                 try:
-                    cells = worker.ask("race", model, batch, side, names, options.seconds)
+                    cells = worker.ask("race", model, batch, side, names, *seconds)
                     for name, errors in worker.ask("errors").items():
                         cells[name] |= errors
                 except Failure as failure:
@@ -54,7 +57,7 @@ def main(argv: Sequence[str] | None = None) -> int:
                     print(f"{model} at {size}: {failure}", file=sys.stderr)
                     worker = processes.enter_context(new_worker(options.threads, options.avx2))
                 rows.setdefault(model, {}).setdefault(size, {}).update(cells)
-            print(f"timed {model}", file=sys.stderr)
+            print(f"timed {model}; {time.perf_counter() - began:.0f} s so far", file=sys.stderr)
             write_record(output, settings=settings, models=rows)
     chosen = {model: rows[model] for model in options.models}
     print(sweep_markdown(chosen), sweep_summary(chosen), sep="\n\n")
@@ -71,7 +74,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--contenders", nargs="+", choices=HALFSTEP, default=["loop"])
     add("--avx2", action="store_true", help="hold every contender to AVX2")
     add("--threads", type=int, default=2)
-    add("--seconds", type=float, default=2, help="of timing for each size; at least 3 rounds")
+    add("--seconds", type=float, default=1, help="of timing for each size; tripled if close")
     add("--output", type=Path)
     return parser
 

@@ -20,6 +20,8 @@ from halfstep.timing import Timing, interleave
 Cells = dict[str, dict[str, Any]]
 """By contender."""
 
+_CLOSE = 1.1
+"""Below this speed-up, the noise of a short race could hide a slowdown."""
 _AVX2 = {
     "ATEN_CPU_CAPABILITY": "avx2",
     "ONEDNN_MAX_CPU_ISA": "AVX2",
@@ -41,8 +43,17 @@ class Worker:
         self._task: Task
         self._running: dict[str, Training] = {}
 
-    def race(self, model: str, batch: int, size: int, names: list[str], seconds: float) -> Cells:
-        """Every ratio is to FP32 in this race. `loop_speedup` is the loop's over a rival."""
+    def warm(self, model: str, batch: int, size: int) -> dict[str, Any]:
+        self._task = task(model, batch, size, self._data)
+        return self._start("compile")
+
+    def race(
+        self, model: str, batch: int, size: int, names: list[str], seconds: float, rerun: float = 0
+    ) -> Cells:
+        """Every ratio is to FP32 in this race. `loop_speedup` is the loop's over a rival.
+
+        A close race is run again for `rerun` seconds, and then only that one counts.
+        """
         self._running = {}
         self._task, cells = task(model, batch, size, self._data), {}
         for name in ("fp32", *names):
@@ -54,6 +65,9 @@ class Worker:
                 cells[name] = {"failed": traceback.format_exception_only(error)[0].splitlines()[0]}
         steps = {name: each.step for name, each in self._running.items()}
         timings = interleave(steps, seconds=seconds, warm_up=0)
+        ours = (timings[name] for name in names if name in HALFSTEP)
+        if rerun and any(_ratio(timings["fp32"], each) < _CLOSE for each in ours):
+            timings = interleave(steps, seconds=rerun, warm_up=0)
         fp32 = timings.pop("fp32")
         for name, timing in timings.items():
             cell = cells[name]
