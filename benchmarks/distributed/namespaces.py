@@ -55,10 +55,10 @@ def machines(count: int, megabits: int | None) -> Iterator[list[Machine]]:
         yield ends
 
 
-def bytes_transmitted() -> int:
-    """By the kernel's counter for this process's interface, headers included."""
+def bytes_transmitted(interface: str) -> int:
+    """By the kernel's counter for an interface of this process, headers included."""
     rows = (line.split(":") for line in Path("/proc/self/net/dev").read_text().splitlines()[2:])
-    return next(int(counters.split()[8]) for name, counters in rows if name.strip() == INTERFACE)
+    return next(int(counters.split()[8]) for name, counters in rows if name.strip() == interface)
 
 
 def _machine(stack: ExitStack, address: str) -> Machine:

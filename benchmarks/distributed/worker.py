@@ -8,6 +8,7 @@ import sys
 import time
 from collections.abc import Callable
 from contextlib import nullcontext
+from functools import partial
 
 import torch
 import torch.distributed as dist
@@ -16,9 +17,9 @@ from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compr
 from torch.nn.parallel import DistributedDataParallel
 
 import halfstep
-from benchmarks.distributed.namespaces import INTERFACE, bytes_transmitted
+from benchmarks.distributed.namespaces import bytes_transmitted
 
-CONTENDERS = ("fp32", "pytorch-fp16", "halfstep-fp16", "halfstep-bf16")
+CONTENDERS = ("fp32", "pytorch-fp16", "halfstep-fp16", "halfstep-bf16", "halfstep-auto")
 
 
 def wrapped(model: nn.Module, contender: str) -> tuple[DistributedDataParallel, Callable[[], int]]:
@@ -59,6 +60,7 @@ def stepping(name: str, contender: str) -> tuple[Callable[[], None], Callable[[]
 
 
 def steps(name: str, rounds: str) -> dict[str, object]:
+    transmitted = partial(bytes_transmitted, os.environ["GLOO_SOCKET_IFNAME"])
     contenders = {each: stepping(name, each) for each in ("no-transfer", *CONTENDERS)}
     samples: dict[str, list[tuple[float, int, int]]] = {each: [] for each in contenders}
     shuffler = random.Random(0)  # A step inherits the state of TCP from the one before it.
@@ -66,10 +68,10 @@ def steps(name: str, rounds: str) -> dict[str, object]:
         for contender in shuffler.sample([*contenders], len(contenders)):
             step, reported = contenders[contender]
             dist.barrier()
-            before = (time.perf_counter(), bytes_transmitted(), reported())
+            before = (time.perf_counter(), transmitted(), reported())
             step()
             dist.barrier()  # A step ends when the last rank's does.
-            after = (time.perf_counter(), bytes_transmitted(), reported())
+            after = (time.perf_counter(), transmitted(), reported())
             samples[contender].append(tuple(b - a for a, b in zip(before, after, strict=True)))
     rows = {}
     for contender, found in samples.items():
@@ -101,7 +103,7 @@ def extremes() -> list[dict[str, object]]:
         torch.manual_seed(0)
         gradients = magnitude * torch.randn(size, 100_000)
         exact = gradients.double().mean(0)
-        for contender in CONTENDERS[1:]:
+        for contender in CONTENDERS[1:-1]:
             wrapper, _ = wrapped(model := nn.Linear(len(exact), 1, bias=False), contender)
             wrapper(gradients[rank]).sum().backward()
             found = model.weight.grad[0]
@@ -120,8 +122,8 @@ def extremes() -> list[dict[str, object]]:
     return rows
 
 
-def main(store: str, rank: str, size: str, task: str, *arguments: str) -> None:
-    os.environ["GLOO_SOCKET_IFNAME"] = INTERFACE
+def main(store: str, interface: str, rank: str, size: str, task: str, *arguments: str) -> None:
+    os.environ["GLOO_SOCKET_IFNAME"] = interface
     torch.set_num_threads(1)
     dist.init_process_group("gloo", f"file://{store}", world_size=int(size), rank=int(rank))
     result = {"steps": steps, "extremes": extremes}[task](*arguments)

@@ -102,7 +102,7 @@ def test_the_launcher_reports_a_killed_rank_and_ends_the_others(capsys):
 
 def test_nproc(start, line):
     found = result(start(*HALFSTEP, *line, 3, "--nproc", 2))
-    assert (found["ranks"], found["compress"], found["metrics"]["images"]) == (2, "fp16", 250)
+    assert (found["ranks"], found["compress"], found["metrics"]["images"]) == (2, "none", 250)
     assert not start.left()
 
 
@@ -183,7 +183,13 @@ def test_two_machines_find_the_interface_between_them(namespaces, start, line):
             start(*end.command(*HALFSTEP, *line, 3), PMI_RANK=str(rank), **job)
             for rank, end in enumerate(ends)
         )
-        assert (result(first)["ranks"], second.wait(900)) == (2, 0)
+        found = result(first)
+        assert (found["ranks"], second.wait(900)) == (2, 0)
+        # One kernel and one host name, and a virtual interface that claims 10 Gbit/s.
+        assert (found["compress"], found["compress_reason"]) == (
+            "fp16",
+            "the link's speed is unknown",
+        )
 
 
 @pytest.mark.slow

@@ -12,6 +12,7 @@ import torch
 
 import halfstep
 from halfstep.data.loader import Loader
+from halfstep.distributed import link
 from halfstep.formats.caffe.caffemodel import read_caffemodel
 from halfstep.training.checkpoint import read_checkpoint
 from halfstep.training.trainer import Trainer
@@ -85,14 +86,33 @@ def test_a_detector_gets_the_same_images_in_the_same_passes(cli, detector):
     assert metrics == {key: scored[key] for key in metrics}
 
 
-def test_a_signal_to_one_rank_stops_all_and_the_run_resumes_exactly(detector):
+def on_a_gigabit_link(then, rank):
+    link.own_endpoint = partial(link.Endpoint, f"machine {rank}", 1000)
+    if then:
+        then(rank)
+
+
+def test_a_signal_to_one_rank_stops_all_and_the_run_resumes_exactly_on_another_link(detector):
     line = ("train", *detector, "-p", "fp16", "--iterations", 6, "--bucket-mb", 0.01, "--out")
-    command_on_ranks(2, *line, "whole")
+    job = command_on_ranks(2, *line, "whole", first=partial(on_a_gigabit_link, None))
+    assert "gradients travel in fp16 (the slowest network card has 1 Gbit/s)" in job.err
     stop = partial(after_step, 3, 1, partial(to_itself, signal.SIGTERM))
-    job = command_on_ranks(2, *line, "halves", first=stop)
+    job = command_on_ranks(2, *line, "halves", first=partial(on_a_gigabit_link, stop))
     assert (job.codes, job.err.count("SIGTERM after iteration 3")) == ([143, 143], 1)
     job = command_on_ranks(2, *line, "halves", "--resume")
     assert re.search(r"rank 0 sent 0.\d MB of gradients, and waited \d+.\d s", job.out)
+    assert "gradients travel in fp16 (as before the run was resumed)" in job.err
+    assert [each["compress"] for each in records("halves", "resume")] == ["fp16"]
+    tiny.assert_identical(weights("halves"), weights("whole"))
+
+
+@pytest.mark.slow
+def test_sums_of_three_ranks_in_fp32_resume_exactly(digits):
+    line = ("train", "mlp", digits, "--iterations", 6, "--bucket-mb", 0.01, "--json", "--out")
+    assert command_on_ranks(3, *line, "whole").json["compress"] == "none"
+    stop = partial(after_step, 3, 1, partial(to_itself, signal.SIGTERM))
+    assert command_on_ranks(3, *line, "halves", first=stop).codes == [143] * 3
+    command_on_ranks(3, *line, "halves", "--resume")
     tiny.assert_identical(weights("halves"), weights("whole"))
 
 
@@ -142,6 +162,7 @@ def test_darknet_takes_a_batch_for_each_gpu_at_that_many_times_the_rate(cli, det
     lines = [(int(n), float(r), int(seen)) for n, _, _, r, seen in ITERATION.findall(job.out)]
     assert lines == [(2, 0.004, 8), (4, 0.004, 16), (6, 0.004, 24)]
     assert job.out.count("mean_average_precision") == 1
+    assert "gradients travel in fp32 (the link is the loopback)" in job.err
 
 
 def test_caffe_divides_its_batch_and_its_tests(lmdb_case, cli):
@@ -150,8 +171,9 @@ def test_caffe_divides_its_batch_and_its_tests(lmdb_case, cli):
     line = ("caffe", "train", "-solver", solver, "-weights", "before.caffemodel")
     alone = cli(*line, "-precision", "fp32").err
     shutil.move("snap_iter_3.caffemodel", "alone.caffemodel")
-    job = command_on_ranks(2, *line, "-precision", "fp32", "-gpu", "0,1", "-compress", "none")
+    job = command_on_ranks(2, *line, "-precision", "fp32", "-gpu", "0,1")
     assert job.codes == [0, 0], job.err
+    assert "gradients travel in fp32 (the link is the loopback)" in job.err
 
     found, expected = (
         [

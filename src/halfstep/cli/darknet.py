@@ -115,8 +115,8 @@ def command(context: click.Context, line: tuple[str, ...]) -> None:
 def _train(train: Callable[..., None], args: Arguments, rerun: Callable[[], int]) -> None:
     from halfstep.distributed.job import run_on_all_ranks
 
-    if (compress := args.get("-compress") or "fp16") not in COMPRESSIONS:
-        raise HalfstepError(f"-compress is {compress!r}. Use fp16, bf16 or none.")
+    if (compress := args.get("-compress") or "auto") not in COMPRESSIONS:
+        raise HalfstepError(f"-compress is {compress!r}. Use auto, fp16, bf16 or none.")
     timeout = args.integer("-timeout", TIMEOUT, SHORTEST_TIMEOUT)
     work, hint = partial(train, args, compress), "Give the last backup as WEIGHTS to go on from it."
     run_on_all_ranks(work, rerun, len(args.gpus) or None, timeout, flag="-gpus", hint=hint)

@@ -10,7 +10,7 @@ from click.core import ParameterSource
 
 Decorator = Callable[[Any], Any]
 
-COMPRESSIONS = ("fp16", "bf16", "none")
+COMPRESSIONS = ("auto", "fp16", "bf16", "none")
 TIMEOUT, SHORTEST_TIMEOUT = 300, 3
 
 switch = partial(click.option, is_flag=True)
@@ -25,8 +25,8 @@ policy = partial(click.option, "--precision", "-p", metavar="NAME|FILE")
 compress = partial(
     click.option,
     type=click.Choice(COMPRESSIONS),
-    default="fp16",
-    help="What gradients travel in between processes; none is FP32.",
+    default="auto",
+    help="What gradients travel in between processes; none is FP32, and auto suits the link.",
 )
 timeout = partial(
     click.option,

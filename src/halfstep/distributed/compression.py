@@ -18,6 +18,7 @@ from torch import Tensor, nn
 
 from halfstep.distributed.codec import BLOCK, FORMATS, Chunk, Codec, split_into_chunks
 from halfstep.distributed.collectives import Collectives, Transfer
+from halfstep.distributed.link import Choice, choose_format
 from halfstep.errors import HalfstepError
 from halfstep.policy import spelled
 from halfstep.precision.ranks import attach
@@ -33,14 +34,14 @@ Pipeline = Iterator[None]
 
 def compress(
     model: nn.Module,
-    format: str = "fp16",
+    format: str = "auto",
     clip: float | None = None,
     *,
     error_feedback: bool = False,
 ) -> "Compression":
     """Makes a `DistributedDataParallel` model send its gradients in `format`.
 
-    format          "fp16", "bf16", or "none" for FP32
+    format          "fp16", "bf16", "none" for FP32, or "auto" for the fastest on the ranks' link
     clip            the largest magnitude that a finite element of a rank's gradient is sent with
     error_feedback  whether each step's rounding error is added to the next step's gradient
 
@@ -52,11 +53,14 @@ def compress(
             f"the model is a {type(model).__name__}. Wrap it in DistributedDataParallel first."
         )
     name = spelled(format) if isinstance(format, str) else None
-    if name not in (*FORMATS, "none"):
-        raise HalfstepError(f'the format is {format!r}. Use "fp16", "bf16" or "none".')
+    if name not in ("auto", *FORMATS, "none"):
+        raise HalfstepError(f'the format is {format!r}. Use "fp16", "bf16", "none" or "auto".')
     if clip is not None and not (isinstance(clip, int | float) and 0 < clip < math.inf):
         raise HalfstepError(f"clip is {clip!r}. Use a positive number such as 100, or None.")
-    compression = Compression(wrapper, FORMATS.get(name), clip, error_feedback)
+    choice = Choice(str(name), None)
+    if name == "auto":
+        choice = choose_format(wrapper.process_group, wrapper.device, error_feedback)
+    compression = Compression(wrapper, choice, clip, error_feedback)
     try:
         wrapper.register_comm_hook(compression, Compression._hook)
     except RuntimeError as error:
@@ -72,13 +76,14 @@ class Compression:
     """DDP's communication hook. Only the backward thread starts collectives, so in one order."""
 
     def __init__(
-        self, wrapper: Any, dtype: torch.dtype | None, clip: float | None, error_feedback: bool
+        self, wrapper: Any, choice: Choice, clip: float | None, error_feedback: bool
     ) -> None:
         self.loss_scale = 1.0
         """What the gradients are multiplied by. A stepper sets it; with another scaler, you do."""
         self.collectives = Collectives(wrapper.process_group)
-        self._codec, self._clip = Codec(dtype) if dtype else None, clip
-        self._residuals = Residuals() if error_feedback and dtype else None
+        self.use(choice)
+        self._clip = clip
+        self._residuals = Residuals() if error_feedback and self._codec else None
         self._named = {k: p for k, p in unwrap(wrapper).named_parameters() if p.requires_grad}
         # The hook is then not called for every bucket, so none can be left for a later call.
         self._at_once = getattr(wrapper, "skip_all_reduce_unused_params", False)
@@ -86,6 +91,11 @@ class Compression:
         self._scattering: deque[Pipeline] = deque()
         self._arriving: list[Pipeline] = []
         self._futures: list[tuple[torch.futures.Future[Tensor], Tensor]] = []
+
+    def use(self, choice: Choice) -> None:
+        """Sets `format` and `reason`. All ranks must do so between the same two steps."""
+        self.format, self.reason = choice
+        self._codec = Codec(FORMATS[self.format]) if self.format in FORMATS else None
 
     @property
     def bytes_sent(self) -> int:

@@ -224,6 +224,7 @@ def _run_info(trainer: Trainer, training: DataSet, held_out: DataSet) -> dict[st
         "threads": torch.get_num_threads(),
         "ranks": trainer.group.size,
         "compress": trainer.parallelism.format,
+        "compress_reason": trainer.parallelism.reason,
         "recipe": to_json(trainer.recipe),
         "names": training.names,
         "images": image_counts(training, held_out),

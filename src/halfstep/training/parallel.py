@@ -2,15 +2,16 @@
 
 import zlib
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from halfstep.distributed.compression import compress
+from halfstep.distributed.link import Choice
 from halfstep.distributed.process_group import SINGLE_PROCESS, ProcessGroup
 from halfstep.errors import HalfstepError, counted
 from halfstep.network.network import Network
@@ -23,10 +24,12 @@ class Parallelism:
 
     group: ProcessGroup = SINGLE_PROCESS
     rule: Literal["halfstep", "darknet", "caffe"] = "halfstep"
-    compress: str = "fp16"
+    compress: str = "auto"
     clip: float | None = None
     error_feedback: bool = False
     bucket_mb: float | None = None
+    reason: str | None = None
+    """Why `auto` became this format. A `Replica` settles both."""
 
     @property
     def format(self) -> str | None:
@@ -38,7 +41,8 @@ class Parallelism:
         sent = "fp32" if self.compress == "none" else self.compress
         clipped = f", clipped to {self.clip:g}" if self.clip else ""
         fed = ", with error feedback" if self.error_feedback and self.compress != "none" else ""
-        return f"{self.group.size} on {machines}; gradients travel in {sent}{clipped}{fed}"
+        why = f" ({self.reason})" if self.reason else ""
+        return f"{self.group.size} on {machines}; gradients travel in {sent}{why}{clipped}{fed}"
 
 
 @dataclass(frozen=True)
@@ -99,6 +103,7 @@ class Replica:
                 "set of trained weights and their types": [
                     (each.dtype, each.requires_grad) for each in network.parameters()
                 ],
+                "kind of device": device.type,
                 "compression": (
                     parallelism.compress,
                     parallelism.error_feedback,
@@ -117,10 +122,29 @@ class Replica:
             parallelism.clip,
             error_feedback=parallelism.error_feedback,
         )
+        self._asked = parallelism
         parallelism.group.collectives = self.compression.collectives
         # Only DDP may know it: a step would set its gradient aside, as another model's.
         self._unused = self._wrapper.module.unused
         del self._wrapper.module.unused
+
+    @property
+    def parallelism(self) -> Parallelism:
+        """With the format that is in use."""
+        chosen = self.compression
+        return replace(self._asked, compress=chosen.format, reason=chosen.reason)
+
+    def auto_choice(self) -> dict[str, Any] | None:
+        """What a checkpoint keeps for `resume_with`. None if the link did not decide."""
+        if self._asked.compress != "auto" or self._asked.error_feedback:
+            return None
+        return {"ranks": self._asked.group.size, "format": self.compression.format}
+
+    def resume_with(self, earlier: dict[str, Any] | None) -> None:
+        """On another link too, so that the run goes on bit for bit. Other ranks never would."""
+        now = self.auto_choice()
+        if earlier and now and earlier != now and earlier["ranks"] == now["ranks"]:
+            self.compression.use(Choice(earlier["format"], "as before the run was resumed"))
 
     def run(self, one_pass: Callable[[], Tensor]) -> Tensor:
         # A parameter without a gradient makes DDP wait for the device, to ask the other ranks.

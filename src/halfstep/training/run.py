@@ -169,6 +169,7 @@ class Run(Checkpointer):
             "bytes_per_parameter": trainer.stepper.bytes_per_parameter,
             "ranks": trainer.group.size,
             "compress": trainer.parallelism.format,
+            "compress_reason": trainer.parallelism.reason,
             "training": trainer.total.as_json(),
         }
 

@@ -52,7 +52,7 @@ class TrainOptions:
     checkpoint_every: int | None = None
     save_precision: str = "fp32"
     cache_mb: int = DEFAULT_BUDGET >> 20
-    compress: str = "fp16"
+    compress: str = "auto"
     compress_clip: float | None = None
     error_feedback: bool = False
     bucket_mb: float | None = None

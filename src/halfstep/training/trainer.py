@@ -65,7 +65,7 @@ class Trainer:
             self.network.definition, loss_of(self.network.graph, recipe.losses)
         )
         self.callbacks = list(callbacks)
-        self.parallelism = parallelism = parallelism or Parallelism()
+        parallelism = parallelism or Parallelism()
         self.group, self.shard = parallelism.group, shard_of(recipe, parallelism)
         self.iteration = 0
         """Batches done, skipped ones included."""
@@ -93,6 +93,7 @@ class Trainer:
         self._momentum = MomentumWarmup(model, self.shard) if isinstance(model, Network) else None
         warn_if_all_zero(model.parameters())
         self._replica = Replica(model, parallelism, device) if self.group.size > 1 else None
+        self.parallelism = self._replica.parallelism if self._replica else parallelism
         self._residuals: dict[str, Tensor] = {}
         self._graph = graph
         self._forward = self._new_forward()
@@ -259,6 +260,7 @@ class Trainer:
             "plateau": asdict(self.plateau),
             "soundness": asdict(self.last_good),
             "residuals": self._residuals,
+            "transfer": self._replica.auto_choice() if self._replica else None,
         }
 
     def load_state_dict(self, state: dict[str, Any], iteration: int) -> None:
@@ -269,6 +271,8 @@ class Trainer:
         self.last_good = LastGoodCheckpoint(**state.get("soundness", {}))
         if self._replica:
             self._replica.compression.load_state_dict(state.get("residuals", {}))
+            self._replica.resume_with(state.get("transfer"))
+            self.parallelism = self._replica.parallelism
 
     def _loader(self, dataset: DataSet, last: int, cache_bytes: int) -> Loader:
         definition, recipe = self.task.definition, self.recipe
