@@ -13,10 +13,10 @@ import onnx
 import torch
 
 import halfstep
+from halfstep.formats import records
 from halfstep.formats.caffe import schema
 from halfstep.formats.caffe.caffemodel import encode_blob
 from halfstep.formats.caffe.solverstate import SolverState, write_solverstate
-from halfstep.formats.model_file import definition_to_json
 
 SEEDS = Path(__file__).with_name("seeds")
 
@@ -53,7 +53,7 @@ def _write_models(folder: Path) -> None:
     detector = halfstep.load(folder / "detector.cfg")
     detector.save(folder / "detector.weights")
     detector.save(folder / "detector.safetensors", "fp16")
-    definition = json.dumps(definition_to_json(detector.definition), indent=0)
+    definition = json.dumps(records.to_json(detector.definition), indent=0)
     (folder / "definition.json").write_text(definition)
     net = halfstep.load(folder / "v1.prototxt")
     net.save(folder / "v1.caffemodel")

@@ -2,7 +2,7 @@
 
 import os
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 
@@ -12,6 +12,10 @@ class HalfstepError(Exception):
 
 class EmptySplitError(HalfstepError):
     """A split of a data set has no images. An empty held-out split counts as absent."""
+
+
+class NewerVersion(HalfstepError):
+    """Something stored is sound, but a later release wrote it."""
 
 
 class NoPyTorchError(HalfstepError, ImportError):
@@ -35,6 +39,14 @@ def needing_pytorch(what: str) -> Iterator[None]:
             "Without it there are halfstep.runtime.Session, and predict, inspect and bench for "
             "inference on a CPU in auto, int16 or fp32."
         ) from None
+
+
+def check_version(
+    what: str, found: int, known: int, error: Callable[[str], Exception] = NewerVersion
+) -> None:
+    if found > known:
+        problem = f"{what} has version {found}, and this Halfstep reads up to {known}"
+        raise error(f"{problem}. Upgrade Halfstep.")
 
 
 def place(path: str | os.PathLike[str], line: int | None = None) -> str:

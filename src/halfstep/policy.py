@@ -7,11 +7,12 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, fields, replace
 from fnmatch import fnmatchcase
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from halfstep import limits
-from halfstep.errors import HalfstepError, place, warn
+from halfstep.errors import HalfstepError, check_version, place, warn
 from halfstep.files import StrPath, read_text
 
 VERSION = 1
@@ -188,12 +189,7 @@ class Policy:
         version = table.get("version", VERSION)
         if type(version) is not int or version < 1:
             raise _Refusal("version", f"version = {version!r} is unknown. Write {VERSION}.")
-        if version > VERSION:
-            raise _Refusal(
-                "version",
-                f"the policy has version {version}, and this Halfstep reads up to {VERSION}. "
-                "Upgrade Halfstep.",
-            )
+        check_version("the policy", version, VERSION, partial(_Refusal, "version"))
         _check_keys(table, ["version", "base", "loss_scale", "rounding", "layer", "calibration"])
         calibration = table.get("calibration", {"data": None})
         if not isinstance(calibration, dict) or list(calibration) != ["data"]:

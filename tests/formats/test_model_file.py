@@ -11,12 +11,11 @@ from hypothesis import given
 
 import halfstep
 from halfstep import HalfstepError, HalfstepWarning
-from halfstep.formats import tensor_file
+from halfstep.formats import records, tensor_file
 from halfstep.formats.arrays import FP16, FP32, bf16, check_finite
 from halfstep.formats.model_file import (
     VERSION,
     definition_from_json,
-    definition_to_json,
     read_model,
     write_model,
 )
@@ -36,7 +35,7 @@ def path(tmp_path):
 @given(any_cfg())
 def test_any_definition_survives_json(text):
     definition = parse(text)
-    data = json.loads(json.dumps(definition_to_json(definition), allow_nan=False))
+    data = json.loads(json.dumps(records.to_json(definition), allow_nan=False))
     assert definition_from_json(data, "file") == definition
 
 
@@ -146,7 +145,7 @@ def test_a_missing_tensor_is_named(path):
     ],
 )
 def test_a_definition_is_checked_on_the_way_in(old, new, message):
-    text = json.dumps(definition_to_json(DETECTOR))
+    text = json.dumps(records.to_json(DETECTOR))
     with pytest.raises(HalfstepError, match=message):
         definition_from_json(json.loads(text.replace(old, new)), "file")
 

@@ -10,9 +10,10 @@ from halfstep import HalfstepError, Policy
 from halfstep.backends.cpu.backend import CpuBackend
 from halfstep.backends.cpu.lowering import NATIVE
 from halfstep.backends.cuda.executor import Executor
+from halfstep.formats import records
 from halfstep.formats.arrays import FP32
 from halfstep.formats.model import Definition
-from halfstep.formats.model_file import definition_from_json, definition_to_json
+from halfstep.formats.model_file import definition_from_json
 from halfstep.formats.onnx.writer import Options
 from halfstep.ir import arithmetic, decoded, heads, losses, maps, ops, reshaping, ssd
 from halfstep.ir.registry import OPERATIONS
@@ -168,7 +169,7 @@ def test_every_operation_has_a_case():
 @cases()
 def test_a_model_file_stores_it(case):
     definition = Definition(graph_of(*SOURCES, case, shape=(3, 8, 8)))
-    assert definition_from_json(definition_to_json(definition), "file") == definition
+    assert definition_from_json(records.to_json(definition), "file") == definition
 
 
 @cases(lambda op: not isinstance(op, ssd.Ssd | ssd.MultiBoxLoss))

@@ -10,10 +10,11 @@ import torch
 from halfstep.bench.precisions import BenchOptions, PrecisionResult, compare, usual_precisions
 from halfstep.devices import visible_gpus
 from halfstep.errors import counted
+from halfstep.formats.builtin import sequential
 from halfstep.formats.model import Definition
 from halfstep.formats.random_weights import plausible_weights
 from halfstep.ir import ops
-from halfstep.ir.graph import Graph, Node, Op
+from halfstep.ir.graph import Op
 from halfstep.kernels import cpu, triton
 from halfstep.kernels.native.tuning import cpu_name
 from halfstep.network.network import Network
@@ -121,10 +122,7 @@ def _conv(size: int, groups: int = 1) -> ops.Conv:
 
 
 def _network(*body: Op) -> Network:
-    layers = [*body, ops.GlobalPool(), ops.Softmax()]
-    names = ["input", *map(str, range(len(layers)))]
-    nodes = tuple(Node(names[at + 1], op, (names[at],)) for at, op in enumerate(layers))
-    graph = Graph({"input": (_CHANNELS, _SIDE, _SIDE)}, nodes, (names[-1],))
+    graph = sequential((_CHANNELS, _SIDE, _SIDE), *body, ops.GlobalPool(), ops.Softmax())
     return Network(Definition(graph), plausible_weights(graph)).eval()
 
 

@@ -39,10 +39,6 @@ def send(array: NDArray[Any], device: Device) -> Values:
         return tensor.to(device, non_blocking=True)
 
 
-def to_numpy(x: Values) -> NDArray[Any]:
-    return x if isinstance(x, np.ndarray) else x.detach().cpu().numpy()
-
-
 def fp32(x: Values) -> Values:
     return x.astype(np.float32, copy=False) if isinstance(x, np.ndarray) else x.float()
 

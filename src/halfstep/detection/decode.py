@@ -19,11 +19,11 @@ from halfstep.detection.arrays import (
     send,
     sigmoid,
     softmax,
-    to_numpy,
 )
 from halfstep.detection.decoded import scored_boxes
 from halfstep.detection.slots import AnchorHead, Size
 from halfstep.detection.ssd_boxes import Predictions, Tiling, best_scores
+from halfstep.fast_path import to_numpy
 from halfstep.ir.decoded import DecodedBoxes
 from halfstep.ir.graph import Graph, Node
 from halfstep.ir.heads import AnchorFree, GaussianYolo, Grid, Head, Region, Yolo, heads_of
@@ -109,7 +109,7 @@ def decode(
     Boxes are fractions of the network's input. Only these rows leave the device.
     """
     if isinstance(only := heads[0], DecodedBoxes):
-        tables = to_numpy(fp32(raws[0]))
+        tables = to_numpy(raws[0])
         return [Detections(*scored_boxes(only, x, input_size, threshold)) for x in tables]
     numbers, values, first_slot = [], [], 0
     for head, raw in zip(heads, raws, strict=True):

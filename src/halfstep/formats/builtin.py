@@ -1,7 +1,7 @@
 """Two small classifiers for 28x28 grey images, which need no file."""
 
 from halfstep.formats.model import Definition
-from halfstep.ir.graph import Graph, Node, Op
+from halfstep.ir.graph import Graph, Node, Op, Shape
 from halfstep.ir.ops import Activation, Conv, Linear, Pool, Softmax
 from halfstep.recipe import Initialization, Recipe, Schedule, Update
 
@@ -16,11 +16,14 @@ _RECIPE = Recipe(
 )
 
 
+def sequential(shape: Shape, *layers: Op) -> Graph:
+    names = ["input", *map(str, range(len(layers)))]
+    nodes = tuple(Node(names[index + 1], op, (names[index],)) for index, op in enumerate(layers))
+    return Graph({"input": shape}, nodes, (names[-1],))
+
+
 def _classifier(*body: Op) -> Definition:
-    chain = (*body, Linear(10), Softmax())
-    names = ["input", *map(str, range(len(chain)))]
-    nodes = tuple(Node(names[index + 1], op, (names[index],)) for index, op in enumerate(chain))
-    return Definition(Graph({"input": (1, 28, 28)}, nodes, (names[-1],)), recipe=_RECIPE)
+    return Definition(sequential((1, 28, 28), *body, Linear(10), Softmax()), recipe=_RECIPE)
 
 
 BUILTIN = {

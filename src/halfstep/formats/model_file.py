@@ -25,10 +25,6 @@ _READABLE = {KIND: VERSION, "checkpoint": VERSION}
 _LARGEST_DEFINITION = 64 << 20
 
 
-def definition_to_json(definition: Definition) -> dict[str, Any]:
-    return records.to_json(definition)
-
-
 def definition_from_json(data: Any, source: StrPath) -> Definition:
     """`source` is the file that the data came from."""
     try:
@@ -58,7 +54,7 @@ def write_model(
     tensors = {key: narrowed(tensor, dtype) for key, tensor in weights.tensors.items()}
     kept = [key for key, tensor in tensors.items() if tensor.dtype != dtype]
     # As plain text, a deep and narrow net's definition would eat into the saving of 16 bits.
-    packed = zlib.compress(json.dumps(definition_to_json(definition)).encode(), level=9)
+    packed = zlib.compress(json.dumps(records.to_json(definition)).encode(), level=9)
     header = {
         "definition": base64.b64encode(packed).decode(),
         "seen": weights.seen,

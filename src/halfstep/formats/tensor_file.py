@@ -10,15 +10,11 @@ from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
 from halfstep import limits
-from halfstep.errors import HalfstepError
+from halfstep.errors import HalfstepError, check_version
 from halfstep.files import StrPath, reading, replacing
 from halfstep.formats.arrays import Array, bf16
 
 _KEY = "halfstep"
-
-
-class NewerVersion(HalfstepError):
-    """The file is sound, but a later release wrote it."""
 
 
 def write(
@@ -92,10 +88,6 @@ def _envelope(
         case {"kind": str(kind), "version": int(version), "header": dict(header)}:
             if kind not in versions:
                 raise HalfstepError(f"{path}: it is a {kind} file. {way_out}")
-            if version > versions[kind]:
-                raise NewerVersion(
-                    f"{path}: it is a version {version} {kind} file, and this Halfstep reads up "
-                    f"to version {versions[kind]}. Upgrade Halfstep to a newer release."
-                )
+            check_version(f"{path}: this {kind} file", version, versions[kind])
             return kind, header
     raise HalfstepError(f"{path}: this safetensors file has no Halfstep header. {way_out}")

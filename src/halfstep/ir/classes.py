@@ -40,8 +40,7 @@ def with_classes(graph: Graph, classes: int) -> Graph:
     if not changed:
         producer = _producer(graph, class_output(graph))
         changed[producer.name] = _with_more_outputs(producer, classes - current)
-    nodes = tuple(replace(node, op=changed.get(node.name, node.op)) for node in graph.nodes)
-    return replace(graph, nodes=nodes)
+    return graph.with_ops(changed)
 
 
 def sized_by_classes(graph: Graph) -> set[str]:

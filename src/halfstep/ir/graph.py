@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Container, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from math import prod
 from typing import Any, Literal
@@ -205,6 +205,11 @@ class Graph:
             for node in self.nodes
             for name, shape in node.op.tensors([shapes[name] for name in node.inputs]).items()
         }
+
+    def with_ops(self, ops: Mapping[str, Op]) -> "Graph":
+        """With other operations in the nodes so named."""
+        nodes = tuple(replace(node, op=ops.get(node.name, node.op)) for node in self.nodes)
+        return replace(self, nodes=nodes)
 
     def needed_for(self, names: Iterable[str]) -> tuple[Node, ...]:
         """The nodes that `names` depend on, themselves included, in running order."""

@@ -12,7 +12,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load, save
 from torch import Tensor
 
-from halfstep.errors import HalfstepError
+from halfstep.errors import HalfstepError, check_version
 from halfstep.ir import ops
 from halfstep.ir.folding import weight_keys
 from halfstep.ir.graph import Graph, Node, Op
@@ -92,11 +92,7 @@ class Calibration:
             unpacked = zlib.decompressobj().decompress(base64.b64decode(text), _LARGEST)
             line, _, rest = unpacked.partition(b"\n")
             header = json.loads(line)
-            if header["version"] > VERSION:
-                raise HalfstepError(
-                    f"the policy's calibration has version {header['version']}, and this Halfstep "
-                    f"reads up to {VERSION}. Upgrade Halfstep."
-                )
+            check_version("the policy's calibration", header["version"], VERSION)
             inputs, outputs, norms = zip(*header["products"].values(), strict=True)
             stored, sizes = load(rest), (inputs, outputs, inputs)
             vectors = [stored[k].float().split(n) for k, n in zip(_VECTORS, sizes, strict=True)]

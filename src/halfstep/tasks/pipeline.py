@@ -14,10 +14,11 @@ from numpy.typing import NDArray
 from halfstep.data.images import read_image, single_threaded_opencv
 from halfstep.data.preprocess import boxes_to_image, preprocess, preprocess_batch, preprocessing_for
 from halfstep.data.samples import DataSet, Image, Size
-from halfstep.detection.arrays import Device, Values, to_numpy
+from halfstep.detection.arrays import Device, Values
 from halfstep.detection.decode import Detections, HeadInputs, decode
 from halfstep.detection.nms import in_darknet_order, select, suppress
 from halfstep.errors import HalfstepError, counted
+from halfstep.fast_path import to_numpy
 from halfstep.files import StrPath
 from halfstep.formats.arrays import Array
 from halfstep.formats.model import Definition

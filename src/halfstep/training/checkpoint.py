@@ -14,9 +14,9 @@ import torch
 from torch import Tensor
 
 from halfstep.errors import HalfstepError
-from halfstep.formats import tensor_file
+from halfstep.formats import records, tensor_file
 from halfstep.formats.model import Definition, Weights
-from halfstep.formats.model_file import VERSION, definition_from_json, definition_to_json
+from halfstep.formats.model_file import VERSION, definition_from_json
 from halfstep.network.tensors import to_arrays, to_tensors
 
 KIND = "checkpoint"
@@ -46,7 +46,7 @@ def write_checkpoint(path: Path, checkpoint: Checkpoint) -> None:
         return {_TENSOR: key}
 
     header = {
-        "definition": definition_to_json(checkpoint.definition),
+        "definition": records.to_json(checkpoint.definition),
         "seen": checkpoint.weights.seen,
         "iteration": checkpoint.iteration,
         "state": json.loads(json.dumps(checkpoint.state, default=reference)),

@@ -10,9 +10,8 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from halfstep.data.holdout import RECORD
-from halfstep.errors import HalfstepError, warn
+from halfstep.errors import HalfstepError, NewerVersion, warn
 from halfstep.files import WriteError, check_writable, writing
-from halfstep.formats.tensor_file import NewerVersion
 from halfstep.report.log import NAME, LogReader
 from halfstep.training.checkpoint import Checkpoint, read_checkpoint
 

@@ -95,13 +95,9 @@ def _model_of(text: Text, weights: Layers, hints: Hints) -> Net:
 def _with_stored_statistics(net: Net) -> Net:
     """A training net's `use_global_stats: false` is about training, and the model also predicts."""
     graph = net.definition.graph
-    nodes = tuple(
-        replace(node, op=replace(node.op, statistics=None))
-        if isinstance(node.op, CountedBatchNorm) and node.op.statistics == "batch"
-        else node
-        for node in graph.nodes
-    )
-    return replace(net, definition=replace(net.definition, graph=replace(graph, nodes=nodes)))
+    norms = {x.name: x.op for x in graph.nodes if isinstance(x.op, CountedBatchNorm)}
+    stored = {name: replace(op, statistics=None) for name, op in norms.items() if op.mixes_samples}
+    return replace(net, definition=replace(net.definition, graph=graph.with_ops(stored)))
 
 
 def net_of(use: NetUse, weights: Layers, hints: Hints) -> Net:

@@ -171,8 +171,7 @@ def complete(definition: Definition, layers: Sequence[Text], solver: Text | None
     last, head = heads[-1]
     if len(heads) == 1:
         head = _with_both_halves(head, by_type)
-        nodes = (replace(n, op=head) if n is last else n for n in definition.graph.nodes)
-        definition = replace(definition, graph=replace(definition.graph, nodes=tuple(nodes)))
+        definition = replace(definition, graph=definition.graph.with_ops({last.name: head}))
 
     recipe, augmentation = definition.recipe, definition.recipe.augmentation
     if augmentation.windowing and (loss := by_type.get("MultiBoxLoss")):

@@ -13,7 +13,7 @@ from halfstep.formats.pytorch.assembly import Assembly
 from halfstep.formats.pytorch.fragment import Fragment
 from halfstep.formats.pytorch.origins import Origins
 from halfstep.formats.pytorch.program import ExportError, export, tensors_in
-from halfstep.ir.graph import Graph, Node, Shape, ShapeError
+from halfstep.ir.graph import Graph, Shape, ShapeError
 from halfstep.ir.opaque import Opaque
 from halfstep.ir.passes import PASSES, optimize
 from halfstep.ir.rewriter import Pass
@@ -52,14 +52,13 @@ class Reading:
 
     def using(self, layers: Mapping[str, Callable[[Tensor], Tensor]]) -> "Reading":
         """With `layers` in place of the modules so named that PyTorch runs."""
-
-        def bound(node: Node) -> Node:
-            if isinstance(op := node.op, Opaque) and isinstance(op.function, Fragment):
-                return replace(node, op=replace(op, function=replace(op.function, layers=layers)))
-            return node
-
-        graph = replace(self.graph, nodes=tuple(map(bound, self.graph.nodes)))
-        return replace(self, graph=graph, tail=replace(self.tail, layers=layers))
+        bound = {
+            node.name: replace(op, function=replace(op.function, layers=layers))
+            for node in self.graph.nodes
+            if isinstance(op := node.op, Opaque) and isinstance(op.function, Fragment)
+        }
+        tail = replace(self.tail, layers=layers)
+        return replace(self, graph=self.graph.with_ops(bound), tail=tail)
 
     @property
     def body(self) -> Hashable:

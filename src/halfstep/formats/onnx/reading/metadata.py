@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from halfstep import limits
-from halfstep.errors import HalfstepError, warn
+from halfstep.errors import HalfstepError, check_version, warn
 from halfstep.formats import records
 from halfstep.formats.model import Definition
 from halfstep.formats.onnx import VERSION
@@ -92,11 +92,8 @@ def with_task(file: OnnxFile, graph: Graph) -> Definition:
 
 
 def _own(file: OnnxFile, graph: Graph) -> Definition:
-    if (version := json.loads(file.metadata["halfstep"])["version"]) > VERSION:
-        raise NotDescribed(
-            f"{file.place}: its metadata has version {version}, and this Halfstep reads up to "
-            f"{VERSION}. Upgrade Halfstep."
-        )
+    version = json.loads(file.metadata["halfstep"])["version"]
+    check_version(f"{file.place}: its metadata", version, VERSION, NotDescribed)
     entries = {key: json.loads(text) for key, text in file.metadata.items() if key in _OWN_KEYS}
     if "preprocessing" not in entries:
         raise _not_described(file, "a PyTorch module does not say how its images are prepared")
