@@ -14,7 +14,8 @@ from halfstep.detection.nms import suppress
 from halfstep.ir.heads import heads_of
 from halfstep.tasks.drawing import class_colour, draw
 from halfstep.tasks.evaluate import Scoring, evaluate
-from halfstep.tasks.predict import Detection, Label, Prediction
+from halfstep.tasks.labels import Detection, Label
+from halfstep.tasks.predict import Prediction
 
 # What OpenCV 4.14 finds, with its own half-pixel resizing.
 PRETRAINED = [

@@ -30,7 +30,10 @@ _LISTED = 12
 def command(
     sources: tuple[str, ...], out: Path, no_draw: bool, as_json: bool, jsonl: bool, **flags: Any
 ) -> None:
-    """Find and draw boxes or classes in images, videos and folders."""
+    """Find and draw boxes or classes in images, videos and folders.
+
+    A number such as 0, as the only SOURCE, is a camera, which runs until Ctrl-C.
+    """
     from halfstep.commands.model_options import ModelOptions
     from halfstep.commands.predict import Predictor
     from halfstep.tasks.pipeline import Search

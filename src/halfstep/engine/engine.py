@@ -1,11 +1,11 @@
 """A model made ready for inference on one device."""
 
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Hashable, Mapping
 from contextlib import nullcontext
 from functools import partial
 from operator import is_
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch import Tensor, nn
 
@@ -31,9 +31,7 @@ from halfstep.policy import Policy, inference_policy
 from halfstep.precision.plan import Plan
 from halfstep.precision.planner import warn_of_fp32_arithmetic
 from halfstep.precision.tf32 import tf32
-
-if TYPE_CHECKING:
-    from halfstep.tasks.predict import Prediction, Source
+from halfstep.tasks.predicting import Predicting
 
 MAX_SIGNATURES = 16
 """Each distinct set of arguments other than tensors is compiled on its own."""
@@ -42,7 +40,7 @@ _LARGE = 1 << 21
 """Input values, past which a call leaves enough freed memory in the heap to be worth returning."""
 
 
-class Engine:
+class Engine(Predicting):
     """What `halfstep.compile` returns."""
 
     def __init__(
@@ -111,23 +109,8 @@ class Engine:
         self._size = size
         return outputs
 
-    def predict(
-        self,
-        sources: "Source | Iterable[Source]",
-        *,
-        threshold: float = 0.25,
-        overlap: float | None = None,
-        top: int = 5,
-    ) -> "list[Prediction]":
-        """Boxes or classes for images, folders, videos or uint8 RGB arrays.
-
-        A detector keeps the boxes that score above `threshold` and overlap no better box of their
-        class by more than `overlap` (by default the model's own, else 0.45). A classifier gives
-        its `top` best classes.
-        """
-        from halfstep.tasks.predict import predict  # OpenCV loads only for those who need it.
-
-        return predict(self, sources, threshold=threshold, overlap=overlap, top=top)
+    def _runner(self) -> "Engine":
+        return self
 
     def save(
         self,

@@ -1,10 +1,10 @@
 """`Session`: a model file, run on NumPy arrays through ONNX Runtime's interface."""
 
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from halfstep.backends.locks import ForkSafeLock
 from halfstep.errors import HalfstepError, some_of, warn
@@ -19,13 +19,12 @@ from halfstep.kernels.native.pages import give_back
 from halfstep.policy import PRESETS, Policy, inference_policy
 from halfstep.precision.plan import Plan
 from halfstep.runtime.compiled import Compiled
+from halfstep.runtime.images import ImageRunner
 from halfstep.runtime.models import Names, Opened, open_model
 from halfstep.runtime.plans import is_narrow, whole_plan
 from halfstep.runtime.reference import Inputs
 from halfstep.runtime.threads import available_cores
-
-if TYPE_CHECKING:
-    from halfstep.tasks.predict import Prediction, Source
+from halfstep.tasks.predicting import Predicting
 
 Shapes = tuple[Shape, ...]
 
@@ -44,7 +43,7 @@ class NodeArg:
     shape: list[int | str | None]
 
 
-class Session:
+class Session(Predicting):
     """Runs a model on the CPU, in 16 bits wherever that is faster and keeps FP32's results.
 
     Args:
@@ -148,20 +147,8 @@ class Session:
             self._waited[form] = waited + time.perf_counter() - start
         return outputs
 
-    def predict(
-        self,
-        sources: "Source | Iterable[Source]",
-        *,
-        threshold: float = 0.25,
-        overlap: float | None = None,
-        top: int = 5,
-    ) -> "list[Prediction]":
-        """Boxes or classes for images, folders, videos or uint8 RGB arrays, as an engine's."""
-        from halfstep.runtime.images import ImageRunner  # OpenCV loads only for those who need it.
-        from halfstep.tasks.predict import predict
-
-        runner = ImageRunner(self.run, self._model)
-        return predict(runner, sources, threshold=threshold, overlap=overlap, top=top)
+    def _runner(self) -> ImageRunner:
+        return ImageRunner(self.run, self._model)
 
     def _why_not_native(self) -> str:
         policy, status = self._policy, library.status()

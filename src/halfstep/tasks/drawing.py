@@ -1,24 +1,16 @@
-"""Predictions drawn on their images, and a folder of such drawings."""
+"""Predictions drawn on their images."""
 
 import colorsys
-import os
 import unicodedata
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
-from contextlib import ExitStack, closing
-from itertools import count
-from pathlib import Path
+from collections.abc import Iterator, Sequence
+from typing import Protocol
 
 import cv2
 import numpy as np
 
 from halfstep.data.images import with_channels
-from halfstep.data.output_marker import is_users_file, write_drawing
 from halfstep.data.samples import Image
-from halfstep.data.video import writing_video
-from halfstep.replaced_files import Keeper
-from halfstep.tasks.background import in_background
-from halfstep.tasks.pipeline import Frame
-from halfstep.tasks.predict import Label, Prediction
+from halfstep.tasks.labels import Detection, Label
 
 Colour = tuple[int, int, int]
 Rectangle = tuple[int, int, int, int]
@@ -39,11 +31,17 @@ _INK: Colour = (20, 20, 24)
 _FONT = cv2.FONT_HERSHEY_SIMPLEX
 _CAPTIONS = 3
 """A classifier's best classes that are written on the picture."""
-_LEGIBLE = 320
-"""A smaller image is enlarged until its long side has this many pixels, to make room for text."""
 
 
-def draw(image: Image, prediction: Prediction, zoom: int = 1) -> Image:
+class Findings(Protocol):
+    @property
+    def detections(self) -> Sequence[Detection]: ...
+
+    @property
+    def classes(self) -> Sequence[Label]: ...
+
+
+def draw(image: Image, prediction: Findings, zoom: int = 1) -> Image:
     """A new RGB picture, `zoom` times as large, with the prediction's boxes or classes on it."""
     canvas = _Canvas(with_channels(image, 3).repeat(zoom, 0).repeat(zoom, 1))
     boxes: dict[Rectangle, list[Label]] = {}
@@ -135,50 +133,3 @@ class _Canvas:
         self.pixels[top:bottom, left:right] = background
         origin = (left + self._margin, bottom - self._margin - self._weight)
         cv2.putText(self.pixels, text, origin, _FONT, self._scale, _INK, self._weight, cv2.LINE_AA)
-
-
-class Gallery:
-    """Names each picture after its source, but never like an input, another or a user's file."""
-
-    def __init__(self, folder: Path, inputs: Iterable[str]) -> None:
-        self._folder, self._keeper = folder, Keeper()
-        self._taken = {_identity(name) for name in inputs}
-        self._open = ExitStack()
-        self._write: Callable[[Image], None] | None = None
-        self.written: list[Path] = []
-
-    def save(
-        self, results: Iterable[tuple[Frame, Prediction]]
-    ) -> Generator[tuple[Prediction, Path | None], None, None]:
-        """Each prediction with its file. Drawing and encoding run beside whatever makes them."""
-        with self._open, closing(in_background(self._add, results)) as saved:
-            yield from saved
-
-    def _add(self, result: tuple[Frame, Prediction]) -> tuple[Prediction, Path]:
-        frame, prediction = result
-        picture = draw(frame.image, prediction, -(-_LEGIBLE // max(frame.image.shape[:2])))
-        source = Path(frame.source)
-        if not frame.number:  # Any video before it is complete.
-            self._open.close()
-        if frame.rate is None:
-            suffix = source.suffix if source.suffix.lower() in (".jpg", ".jpeg") else ".png"
-            write_drawing(self._claim(source.stem, suffix), picture, self._keeper)
-            return prediction, self.written[-1]
-        if self._write is None or frame.number == 0:
-            path = self._claim(source.stem, ".avi" if source.suffix.lower() == ".avi" else ".mp4")
-            video = writing_video(path, frame.rate, picture.shape[:2])
-            self._write = self._open.enter_context(video)
-        self._write(picture)
-        return prediction, self.written[-1]
-
-    def _claim(self, stem: str, suffix: str) -> Path:
-        paths = (self._folder / f"{stem}{f'-{n}' if n > 1 else ''}{suffix}" for n in count(1))
-        path = next(x for x in paths if _identity(x) not in self._taken and not is_users_file(x))
-        self._taken.add(_identity(path))
-        self.written.append(path)
-        return path
-
-
-def _identity(path: str | Path) -> str:
-    """Equal for two names of one file, also where the file system ignores case."""
-    return os.path.realpath(path).casefold()
