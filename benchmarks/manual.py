@@ -1,7 +1,12 @@
-"""Copies the records into the manual's tables and chart: `python -m benchmarks.manual`."""
+"""Copies the records into the manual's tables and chart, or prints all tables of one record.
 
+python -m benchmarks.manual [RECORD]
+"""
+
+import argparse
 import json
 import re
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -11,86 +16,78 @@ from benchmarks.distributed import link
 from benchmarks.onnx_files import report as onnx_report
 from benchmarks.peers import report as inference_report
 from benchmarks.processes import ROOT
-from benchmarks.records import RESULTS, table
+from benchmarks.records import RESULTS
+from benchmarks.summaries import SUMMARIES, Record
 from benchmarks.training import fine_tune
 from benchmarks.training import report as training_report
 from halfstep.files import write_atomically
 
 _PLACE = re.compile(r"(<!-- record: (\S+) -->\n).*?(<!-- end -->)", re.DOTALL)
-_FIRST_TABLES = {"inference": 1, "inference-today": 2}
-"""How many tables are shown of these records: the rest is much as with AVX2."""
+"""It names a summary, or else a record."""
+
+TABLES: dict[str, Callable[[Record], str]] = {
+    **dict.fromkeys(
+        ("inference", "inference-avx2", "inference-today"),
+        lambda record: inference_report.markdown(record["models"]),
+    ),
+    **dict.fromkeys(
+        ("training", "training-avx2"), lambda record: training_report.markdown(record["models"])
+    ),
+    **dict.fromkeys(
+        ("bccd", "fine-tune", "mnist"), lambda record: accuracy.markdown(record["runs"])
+    ),
+    "datasets": lambda record: datasets.markdown(record["images"], record["formats"]),
+    "deployment": deployment_report.markdown,
+    "distributed-link": lambda record: "\n\n".join(
+        [link.steps_table(record["steps"]), link.model_table(record["model"])]
+    ),
+    "distributed-loopback": lambda record: link.steps_table(record["steps"]),
+    "dynamo": lambda record: dynamo.markdown(record["rows"]),
+    "engine-guard": lambda record: guard.markdown(record["rows"]),
+    "fine-tune-timm": lambda record: fine_tune.markdown(record["settings"], record["runs"]),
+    "guard": lambda record: guard.steps_markdown(record["rows"]),
+    "long-run": long_run.markdown,
+    "loops": lambda record: loops.markdown(record["runs"]),
+    "onnx-files": onnx_report.markdown,
+    "report": lambda record: report.markdown(record["runs"]),
+    "training-sweep": lambda record: training_report.sweep_summary(record["models"]),
+}
+"""What each record shows in full."""
 
 
 def files() -> dict[Path, str]:
     """What each file should hold."""
-    pages = {path: path.read_text() for path in (ROOT / "README.md", *ROOT.glob("docs/*.md"))}
-    return {
-        path: _PLACE.sub(lambda place: f"{place[1]}{_tables(place[2])}\n{place[3]}", text)
-        for path, text in pages.items()
-    } | {ROOT / "docs/speed.svg": _chart()}
+    pages = (ROOT / "README.md", *ROOT.glob("docs/*.md"))
+    return {page: _filled(page) for page in pages} | {ROOT / "docs/speed.svg": _chart()}
+
+
+def _filled(page: Path) -> str:
+    root = "" if page.parent == ROOT else "../"
+    return _PLACE.sub(lambda at: f"{at[1]}{_tables(at[2], root)}\n{at[3]}", page.read_text())
+
+
+def _path(name: str) -> Path:
+    return RESULTS / f"{name}.json"
 
 
 def _read(name: str) -> dict[str, Any]:
-    return json.loads((RESULTS / f"{name}.json").read_text())
+    return json.loads(_path(name).read_text())
 
 
-def _tables(name: str) -> str:
-    if name == "headlines":
-        return _headlines()
-    if not (RESULTS / f"{name}.json").exists():
+def _tables(place: str, root: str) -> str:
+    tables, names = SUMMARIES.get(place) or (TABLES[place], (place,))
+    records = {name: _read(name) for name in names if _path(name).exists()}
+    if not records:
         return "Not measured yet."
-    record = _read(name)
-    if name.startswith("inference"):
-        tables = inference_report.markdown(record["models"])
-    elif name == "training-sweep":
-        tables = training_report.sweep_summary(record["models"])
-    elif name.startswith("training"):
-        tables = training_report.markdown(record["models"])
-    elif name == "datasets":
-        tables = datasets.markdown(record["images"], record["formats"])
-    elif name == "deployment":
-        tables = deployment_report.markdown(record)
-    elif name == "distributed-loopback":
-        tables = link.steps_table(record["steps"])
-    elif name == "engine-guard":
-        tables = guard.markdown(record["rows"])
-    elif name == "guard":
-        tables = guard.steps_markdown(record["rows"])
-    elif name == "dynamo":
-        tables = dynamo.markdown(record["rows"])
-    elif name == "fine-tune-timm":
-        tables = fine_tune.markdown(record["settings"], record["runs"])
-    elif name == "loops":
-        tables = loops.markdown(record["runs"])
-    elif name == "onnx-files":
-        tables = onnx_report.markdown(record)
-    elif name == "long-run":
-        tables = long_run.markdown(record)
-    elif name == "report":
-        tables = report.markdown(record["runs"])
-    else:
-        tables = accuracy.markdown(record["runs"])
-    if name in _FIRST_TABLES:
-        tables = "\n\n".join(tables.split("\n\n")[: 2 * _FIRST_TABLES[name]])
-    hardware = record["hardware"]
-    return (
-        f"{tables}\n\n{hardware['cpu']}, {hardware['cores']} cores, "
-        f"{hardware['instruction_sets'][-1]}. [Record](../benchmarks/results/{name}.json)."
-    )
-
-
-def _headlines() -> str:
-    rows = [
-        [
-            name,
-            f"{of['halfstep']['speedup']:.1f}x",
-            f"{of['halfstep']['speedup'] / of['openvino-default']['speedup']:.1f}x",
-            f"{of['halfstep']['error']:.0e}",
-        ]
-        for name, of in _read("inference-today")["models"].items()
-    ]
-    header = ["Model", "Over FP32", "Over OpenVINO's default (BF16)", "Error"]
-    return table("Inference on two cores with AVX-512 VNNI", header, rows)
+    by_machine: dict[str, list[str]] = {}
+    for name, record in records.items():
+        hardware = record["hardware"]
+        machine = (
+            f"{hardware['cpu']}, {hardware['cores']} cores, {hardware['instruction_sets'][-1]}"
+        )
+        by_machine.setdefault(machine, []).append(f"[{name}]({root}benchmarks/results/{name}.json)")
+    sources = (f"{machine}: {', '.join(links)}." for machine, links in by_machine.items())
+    return "\n".join([tables(*records.values()), "", *sources])
 
 
 def _chart() -> str:
@@ -116,6 +113,17 @@ def _chart() -> str:
     )
 
 
-if __name__ == "__main__":
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        "python -m benchmarks.manual", description=__doc__.partition("\n")[0]
+    )
+    parser.add_argument("record", nargs="?", choices=[x for x in TABLES if _path(x).exists()])
+    if name := parser.parse_args().record:
+        print(TABLES[name](_read(name)))
+        return
     for path, text in files().items():
         write_atomically(path, text)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,3 +1,19 @@
+"""Runs the CUDA tests, then times Halfstep. It needs no network and installs nothing.
+
+The parts, in order:
+  tests      every test marked `cuda`
+  inference  yolov3, yolo-voc.2.0 and tiny-yolo-voc at 416x416 with random weights, on one image
+  training   the same models, on 64 images in 4 passes, without and with --graph
+  loop       a plain `backward` loop on ResNet-50, on 64 images of 224x224
+  demo       the whole run of `halfstep demo`, with both scores
+  cpu        yolov3 on the CPU kernels beside ONNX Runtime's FP32, on 1 to 16 threads
+  compile    the detectors under `torch.compile`, while time remains
+
+Inputs are on the GPU already, and all contenders share one loss and use cuDNN's benchmarking.
+`contenders.py` defines them, and `report.py` has the floors and targets. Each test file and job
+has its own process, empty compiler caches and a time limit. One that fails is recorded as such.
+"""
+
 import argparse
 import sys
 from pathlib import Path
@@ -11,7 +27,9 @@ BUDGET = 540.0
 
 def main(argv: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(
-        "python -m benchmarks.cuda", description="Run the CUDA tests, then time Halfstep."
+        "python -m benchmarks.cuda",
+        description=__doc__,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument("--output", type=Path, help="default: benchmarks/results/cuda.json")
     parser.add_argument("--budget", type=float, default=BUDGET, help="seconds in all")

@@ -1,4 +1,4 @@
-"""The record as the manual's tables."""
+"""The record as Markdown."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -12,8 +12,7 @@ _ABOUT = ("version", "date", "hardware", "versions")
 
 def markdown(record: Rows) -> str:
     parts = {name: part["results"] for name, part in record.items() if name not in _ABOUT}
-    scored = {name[5:]: rows for name, rows in parts.items() if name.startswith("int8-")}
-    tables = _exports(parts["export"]), _drops(scored), _times(parts["speed"])
+    tables = _exports(parts["export"]), drops(record), times(parts["speed"])
     return "\n\n".join([*tables, _tuning(parts["tune"])])
 
 
@@ -32,7 +31,9 @@ def _exports(models: Rows) -> str:
     return table("ONNX Runtime against Halfstep's FP32", [*header, "Score", "In FP16"], rows)
 
 
-def _drops(models: Rows) -> str:
+def drops(record: Rows) -> str:
+    models = {name[5:]: part["results"] for name, part in record.items() if name[:5] == "int8-"}
+
     def cell(found: Rows) -> str:
         return "{:.1f} ({:.1f} to {:.1f})".format(found["drop"], *found["interval"])
 
@@ -41,7 +42,7 @@ def _drops(models: Rows) -> str:
     return table("Points of mAP@0.5 lost in INT8, with 90% intervals", ["INT8 by", *models], rows)
 
 
-def _times(runs: Rows) -> str:
+def times(runs: Rows) -> str:
     rows = [[name, f"{x['median_ms']:.0f}", f"{x['spread']:.0%}"] for name, x in runs.items()]
     return table("yolov3 at 416x416", ["Run as", "ms", "Spread"], rows)
 
@@ -52,7 +53,7 @@ def _tuning(runs: Rows) -> str:
             name,
             run["for"],
             ", ".join(list(run["most_sensitive"])[:2]),
-            f"{run['precision']}, {len(run['widened'])} layers widened",
+            f"{run['precision']}, {len(run['widened'])} layers promoted",
             f"{run['drop']:.2f}",
             f"{run['seconds']:.0f}",
         ]

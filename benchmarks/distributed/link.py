@@ -75,7 +75,8 @@ def model_table(model: list[dict]) -> str:
         return [str(row["ranks"]), *pairs, f"{row['pays_below_gigabits']:.1f}"]
 
     rates = [f"{each} Gbit/s" for each in model[0]["seconds"]]
-    return table("Modelled ms, FP32 / FP16", ["ranks", *rates, "pays below"], map(forecast, model))
+    header = ["Ranks", *rates, "FP16 pays below, Gbit/s"]
+    return table("Modelled ms, FP32 / FP16", header, map(forecast, model))
 
 
 def main() -> None:

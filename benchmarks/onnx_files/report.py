@@ -1,4 +1,4 @@
-"""The record as the manual's tables."""
+"""The record as Markdown."""
 
 from typing import Any
 
@@ -19,13 +19,16 @@ def markdown(record: dict[str, Any]) -> str:
     ]
     header = ["File", "`auto`, ms", "ONNX Runtime", "OpenVINO", "Over the faster", "Error"]
     header += ["In `fp32`", "Layers in ONNX Runtime", "MiB held, ours / its"]
-    start = [[k, f"{x['seconds']:.2f}", f"{x['peak_mb']:.0f}"] for k, x in record["start"].items()]
     busy = [[k, f"{x['auto']:.2f}x", f"{x['onnxruntime']:.2f}x"] for k, x in record["busy"].items()]
     tables = (
         table("One image on two threads", header, files),
-        table(
-            "From the start of Python to Yolo-Fastest-xl's boxes", ["With", "s", "Peak MiB"], start
-        ),
+        start(record),
         table("The slowdown beside a busy process", ["File", "Halfstep", "ONNX Runtime"], busy),
     )
     return "\n\n".join(filter(None, tables))
+
+
+def start(record: dict[str, Any]) -> str:
+    rows = [[k, f"{x['seconds']:.2f}", f"{x['peak_mb']:.0f}"] for k, x in record["start"].items()]
+    title = "From the start of Python to Yolo-Fastest-xl's boxes"
+    return table(title, ["With", "s", "Peak MiB"], rows)

@@ -14,6 +14,7 @@ import torch
 
 import halfstep
 from benchmarks import manual
+from benchmarks.records import RESULTS
 from tests.cli.conftest import cli
 from tests.docs import stage
 
@@ -136,6 +137,13 @@ def test_the_readme_lists_every_page():
 
 def test_the_figures_are_those_of_the_records():
     assert [path.name for path, text in manual.files().items() if path.read_text() != text] == []
+
+
+def test_every_record_can_be_printed_in_full(monkeypatch, capsys):
+    for name in manual.TABLES.keys() & {path.stem for path in RESULTS.glob("*.json")}:
+        monkeypatch.setattr("sys.argv", ["manual", name])
+        manual.main()
+        assert "| --- |" in capsys.readouterr().out, name
 
 
 def test_nothing_says_to_install_halfstep_by_its_name():

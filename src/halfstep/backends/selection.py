@@ -80,7 +80,7 @@ class BackendSelection:
         before = self._up_to_product([x for x in reversed(earlier) if x in narrow], reach)
         after = self._up_to_product([x for x in called[end:] if x in narrow], reach - 1)
         names = [*reversed(before), *after] or narrow
-        self._promote(names, "it rounds too much for the inputs that it has met")
+        self._promote(names, "its rounding error is too large on these inputs")
         if not names:
             self._builders.clear()
         self._choose()

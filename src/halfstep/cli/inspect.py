@@ -22,7 +22,7 @@ Row = dict[str, Any]
 @options.switch(
     "--audit",
     help="Also run a training pass on random images, and show the types and kernels that each "
-    "layer used, its room before overflow, and the share of its gradient that was flushed to zero.",
+    "layer used, its headroom before overflow, and the fraction of its gradient that underflowed.",
 )
 @options.common
 def command(audit: bool, as_json: bool, **flags: Any) -> None:

@@ -33,7 +33,7 @@ BROKEN_PIPE = 128 + 13  # SIGPIPE, which Windows does not name
 )
 @click.version_option(__version__, prog_name="halfstep")
 def _halfstep() -> None:
-    """Train and run convolutional networks in 16 bits. Start with `halfstep demo`."""
+    """Train and run vision networks in 16 bits. Start with `halfstep demo`."""
 
 
 def main(argv: Sequence[str] | None = None) -> int:

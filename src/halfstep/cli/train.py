@@ -31,7 +31,7 @@ if TYPE_CHECKING:
     help="If DATA has no validation split, keep a fifth of it to score on.",
 )
 @options.count("--batch", help="Images in one update.")
-@options.count("--subdivisions", help="Passes that share the batch.")
+@options.count("--subdivisions", help="Micro-batches to accumulate in one update.")
 @options.number("--lr", "rate", help="The learning rate that the schedule starts from.")
 @options.whole(
     "--eval-every",

@@ -84,7 +84,7 @@ def _show_layers(layers: list[Row]) -> None:
 
 def _show_plans(plans: list[Row], goal: str) -> None:
     cost = "Bytes" if goal == "size" else "Speed-up"
-    grid = table("Plan", "Layers widened", cost, "Drop in the search", "Drop held out")
+    grid = table("Plan", "Layers promoted", cost, "Drop in the search", "Drop held out")
     for plan in plans:
         grid.add_row(
             plan["precision"],

@@ -95,7 +95,17 @@ class Audit:
 
     def __str__(self) -> str:
         rows: list[tuple[str, ...]] = [
-            ("layer", "kind", "asked", "forward", "room", "backward", "room", "flushed", "note")
+            (
+                "layer",
+                "kind",
+                "asked",
+                "forward",
+                "headroom",
+                "backward",
+                "headroom",
+                "flushed",
+                "note",
+            )
         ]
         for layer in self.layers:
             flushed = "" if layer.flushed is None else f"{layer.flushed:.1%}"
