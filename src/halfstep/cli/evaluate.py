@@ -10,10 +10,12 @@ from halfstep.errors import counted
 
 if TYPE_CHECKING:
     from halfstep.detection.average_precision import Counts
+    from halfstep.report.analysis import Analysis
     from halfstep.tasks.evaluate import ClassificationScores, DetectionScores
 
 _LISTED = 30
 """The most classes of a classifier that get a row each. The JSON has them all."""
+_IN_MATRIX, _WORST = 10, 5
 
 
 @click.command("eval")
@@ -25,6 +27,7 @@ _LISTED = 30
 @options.threshold(help="Precision, recall and the counts are of the boxes that score more.")
 @options.score("--min-score", help="AP is of the boxes that score more.  [default: 0.005]")
 @options.switch("--coco", help="Also COCO's AP and AR. Needs the coco extra.")
+@options.file("--out", "-o", help="Also write an HTML page: curves, and the worst images drawn.")
 @options.inference
 def command(data: str, as_json: bool, **flags: Any) -> None:
     """Score a detector or a classifier on a data set."""
@@ -32,16 +35,43 @@ def command(data: str, as_json: bool, **flags: Any) -> None:
     from halfstep.tasks.evaluate import DetectionScores
 
     result = evaluate_model(data=data, **flags)
-    dataset, scores = result.dataset, result.scores
+    dataset, scores = result.scores.dataset, result.scores
     if as_json:
         show_json(result.as_json())
     else:
         images = f"on the {counted(len(dataset), 'image')} of {dataset.split or data}"
+        _show_mistakes(result.analysis)
         if isinstance(scores, DetectionScores):
             _show_detection(scores, images)
         else:
             _show_classification(scores, images)
+        if result.page:
+            show(f"wrote {result.page}")
+        else:
+            hint("For precision-recall curves and the worst images drawn, add --out eval.html.")
     hint(scores.times.summary())
+
+
+def _show_mistakes(analysis: "Analysis") -> None:
+    if not analysis.worst:
+        return
+    classes, left_out = analysis.matrix(_IN_MATRIX)
+    if left_out:
+        rows = table("label", "predicted", "count", left=(0, 1))
+        for cell in [x for x in analysis.confusion if x.label != x.predicted][:_IN_MATRIX]:
+            rows.add_row(analysis.name(cell.label), analysis.name(cell.predicted), str(cell.count))
+    else:
+        rows = table("label \\ predicted", *map(analysis.name, classes))
+        for label in classes:
+            rows.add_row(analysis.name(label), *(str(analysis.counts[label, x]) for x in classes))
+    show("The commonest mistakes:" if left_out else "Confusion matrix:")
+    show(rows)
+    show("\nMost wrong:")
+    for image in analysis.worst[:_WORST]:
+        label, predicted = map(analysis.name, (image.marks[0].label, image.marks[0].predicted))
+        what = image.summary if analysis.has_boxes else f"{predicted}, labelled {label}"
+        show(f"  {image.source}: {what}")
+    show()
 
 
 def _show_detection(scores: "DetectionScores", images: str) -> None:
@@ -63,6 +93,8 @@ def _show_detection(scores: "DetectionScores", images: str) -> None:
     form = f"{scoring.points} recall points" if scoring.points else "area under the curve"
     show(f"\n{label} = {value:.4f} ({form}) {images}", style="bold")
     show(f"Columns after AP count the boxes that score over {scoring.threshold:g}.")
+    if (best := scores.best[0]) is not None:
+        show(f"F1 is highest, {scores.best[1]:.3f}, with --threshold {best}.")
     if absent := sum(score.ap is None for score in scores.classes):
         show(f"Classes without objects, left out of the mean: {absent} of {len(scores.classes)}.")
     if scores.coco:

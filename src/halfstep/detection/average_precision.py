@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from halfstep.detection.boxes import area, corners, intersection, iou, to_centres
 from halfstep.detection.decode import Detections
+from halfstep.detection.ranking import Ranking
 from halfstep.detection.slots import Size
 from halfstep.recipe import Evaluation
 
@@ -22,6 +23,18 @@ class Objects:
     classes: NDArray[np.int64]
     difficult: NDArray[np.bool_]
     crowd: NDArray[np.bool_]
+
+
+@dataclass(frozen=True, eq=False)
+class Pairing:
+    """Of one image's detections with its objects."""
+
+    kept: NDArray[np.bool_]
+    """The detections that are either right or false."""
+    counted: NDArray[np.bool_]
+    """The objects that are either found or missed."""
+    truths: NDArray[np.int64]
+    """For each kept detection, the counted object that it picked, or -1."""
 
 
 @dataclass(frozen=True)
@@ -93,7 +106,7 @@ class Matches:
         self._classes: list[NDArray[Any]] = []
         """Of each image's truths."""
 
-    def add(self, found: Detections, objects: Objects) -> None:
+    def add(self, found: Detections, objects: Objects) -> Pairing:
         ours, same = found.boxes[:, None], found.classes[:, None] == objects.classes
         overlaps = iou(ours, objects.boxes) * same
         counted = ~(objects.difficult | objects.crowd)
@@ -107,6 +120,7 @@ class Matches:
         excused |= (overlaps[:, objects.difficult] > self._overlap).any(1)
         kept = hit | ~excused
         self._record(found[kept], truth[kept], best[kept], objects.classes[counted])
+        return Pairing(kept, counted, truth[kept])
 
     def _record(
         self, found: Detections, truth: NDArray[Any], best: NDArray[Any], classes: NDArray[Any]
@@ -135,10 +149,14 @@ class Matches:
 
     def average_precisions(self, points: int = 0) -> list[float | None]:
         """Of each class: see `average_precision`. None for a class without truths."""
-        results: list[float | None] = []
+        return [self._average_precision(x.hits, x.truths, points) for x in self.rankings()]
+
+    def rankings(self) -> list[Ranking]:
+        """Of each class."""
+        results = []
         for rows, truths in self._by_class():
-            ranked = rows["truth"][np.argsort(-rows["score"], kind="stable")]
-            results.append(self._average_precision(_first(ranked), truths, points))
+            ranked = rows[np.argsort(-rows["score"], kind="stable")]
+            results.append(Ranking(ranked["score"], first_to_pick(ranked["truth"]), truths))
         return results
 
     def _average_precision(self, hits: NDArray[np.bool_], truths: int, points: int) -> float | None:
@@ -149,7 +167,7 @@ class Matches:
         results = []
         for rows, truths in self._by_class():
             confident = rows["score"] > threshold
-            hits = _first(rows["truth"]) & confident
+            hits = first_to_pick(rows["truth"]) & confident
             right, overlap = int(hits.sum()), float(rows["iou"][hits].sum(dtype=np.float64))
             results.append(Counts(right, int(confident.sum()) - right, truths - right, overlap))
         return results
@@ -161,7 +179,7 @@ class Matches:
         return list(zip(groups, self._truths.tolist(), strict=True))
 
 
-def _first(truths: NDArray[np.int64]) -> NDArray[np.bool_]:
+def first_to_pick(truths: NDArray[np.int64]) -> NDArray[np.bool_]:
     """Which detections are the first to pick their truth."""
     first = np.zeros(len(truths), bool)
     first[np.unique(truths, return_index=True)[1]] = True
@@ -194,7 +212,7 @@ class PascalMatches(Matches):
         super().__init__(classes, rules.overlap)
         self._rules = rules
 
-    def add(self, found: Detections, objects: Objects) -> None:
+    def add(self, found: Detections, objects: Objects) -> Pairing:
         counted = ~objects.crowd & (self._rules.difficult | ~objects.difficult)
         same = found.classes[:, None] == objects.classes
         overlaps = np.where(same, iou(found.boxes[:, None], objects.boxes), -1)
@@ -204,6 +222,7 @@ class PascalMatches(Matches):
             nearest = overlaps[hit].argmax(1)
             truth[hit], excused[hit] = (counted.cumsum() - 1)[nearest], ~counted[nearest]
         self._record(found[~excused], truth[~excused], best[~excused], objects.classes[counted])
+        return Pairing(~excused, counted, truth[~excused])
 
     def _average_precision(self, hits: NDArray[np.bool_], truths: int, points: int) -> float:
         if not truths:

@@ -5,9 +5,10 @@ A plotting library would cost many times the whole page, which training rewrites
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import astuple, dataclass, field
 from typing import Literal
 
+from halfstep.report.analysis import STEPS, Analysis
 from halfstep.report.formatting import duration, number, share, size
 from halfstep.report.history import History
 from halfstep.report.layers import FP16_LARGEST, LayerStats, PassStats, ValueRange
@@ -84,6 +85,9 @@ class Curve:
     points: list[_Point]
     band: list[_Point] = field(default_factory=list)
     """The outline of the single steps that the points average."""
+    name: str = ""
+    """If it is not a run's. `run` then only picks its colour."""
+    marked: _Point | None = None
 
 
 @dataclass(frozen=True)
@@ -151,6 +155,36 @@ def _score_charts(x: Axis, runs: Sequence[History]) -> Iterator[LineChart]:
         kinds = dict.fromkeys(runs[curve.run].settings.eval_set.kind for curve in curves)
         note = f"on {next(iter(kinds))}" if len(kinds) == 1 else "on training images in some runs"
         yield LineChart(measure, note, x, y, curves, "{:.2%}".format, dots=True)
+
+
+def analysis_charts(analysis: Analysis) -> Iterator[LineChart]:
+    unit = linear([1.0])
+    if weakest := analysis.weakest_curves():
+        curves = [
+            Curve(at, _by_recall(each.precision), name=analysis.name(each.class_id))
+            for at, each in enumerate(weakest)
+        ]
+        note = "precision by recall" + ("" if analysis.has_boxes else ", a class against the rest")
+        if len(weakest) < len(analysis.curves):
+            note += f", for the weakest {len(weakest)} of {len(analysis.curves)} classes"
+        yield LineChart("Precision and recall", note, unit, unit, curves)
+    if (table := analysis.by_threshold) and analysis.best_threshold is not None:
+        # Where no box is left, there is no precision.
+        given = [row for row in zip(*astuple(table), strict=False) if row[2]]
+        precision, recall, f1 = ([(row[0], row[at]) for row in given] for at in (1, 2, 3))
+        best = analysis.best_threshold, analysis.best_f1 or 0.0
+        curves = [
+            Curve(0, f1, name=f"F1, best at {analysis.best_threshold:g}", marked=best),
+            Curve(1, precision, name="precision"),
+            Curve(2, recall, name="recall"),
+        ]
+        yield LineChart("By threshold", "all classes together", unit, unit, curves)
+
+
+def _by_recall(precisions: list[float]) -> list[_Point]:
+    """It drops to 0 at the highest recall that is reached."""
+    points = [(step / STEPS, value) for step, value in enumerate(precisions) if value]
+    return points if len(points) > STEPS else [*points, (points[-1][0] if points else 0, 0)]
 
 
 def _points(run: History, value: Callable[[StepBucket], float | None]) -> list[_Point]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from datetime import datetime
+from pathlib import PureWindowsPath
 
 
 def number(value: float) -> str:
@@ -39,6 +40,11 @@ def duration(seconds: float) -> str:
 
 def moment(unix: float) -> str:
     return datetime.fromtimestamp(unix).astimezone().strftime("%Y-%m-%d %H:%M:%S %Z")
+
+
+def file_name(path: str | None) -> str:
+    """The last part of a path from any system."""
+    return PureWindowsPath(path).name or path if path else ""
 
 
 def listed(items: Sequence[str]) -> str:

@@ -9,6 +9,7 @@ from typing import Literal
 import msgspec
 
 from halfstep.errors import counted, warn
+from halfstep.report.analysis import Illustrated
 from halfstep.report.layers import LayerTable
 from halfstep.report.log import LogReader, Record
 from halfstep.report.meters import Downsampler, StepBucket
@@ -60,6 +61,7 @@ class History:
         """The names of the settings that changed on resuming, the precision among them."""
         self.steps, self.layers, self.gallery = Downsampler(), LayerTable(), SampleImages()
         self.scores: list[EvalScore] = []
+        self.mistakes: Illustrated | None = None
         self.snapshots: dict[str, Snapshot] = {}
         self.bytes_per_parameter: float | None = None
         self.counts: Counter[str] = Counter()
@@ -102,6 +104,8 @@ class History:
                 self.gallery.on_predictions(record)
             case "evaluation" if record["score"] is not None:
                 self._on_evaluation(record)
+            case "mistakes":
+                self.mistakes = msgspec.convert(record, Illustrated)
             case "snapshot":
                 self._on_snapshot(record)
             case "repair" | "skip" | "unreadable" | "left_out":

@@ -1,7 +1,7 @@
-"""Run logs as one HTML page, which has no script and loads nothing."""
+"""Run logs, or a model's evaluation, as one HTML page, which has no script and loads nothing."""
 
 from collections.abc import Iterable, Sequence
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
@@ -13,6 +13,7 @@ from halfstep.errors import HalfstepError, some_of
 from halfstep.files import write_atomically
 from halfstep.replaced_files import Keeper
 from halfstep.report import charts, formatting, layers, verdict
+from halfstep.report.analysis import Illustrated
 from halfstep.report.history import History
 from halfstep.report.log import NAME
 
@@ -22,7 +23,22 @@ if TYPE_CHECKING:
 
 def write_page(path: Path, runs: Sequence[History], *, reloads: bool = False) -> None:
     """With `reloads`, a browser fetches the page anew now and then."""
-    page = environment().get_template("page.html").render(context_of(runs), reloads=reloads)
+    _write(path, "page.html", **context_of(runs), reloads=reloads)
+
+
+def write_evaluation(path: Path, mistakes: Illustrated, **facts: object) -> None:
+    """`facts` are the other variables of `evaluation.html`."""
+    with _keeping_a_users(path, "evaluation"):
+        _write(path, "evaluation.html", mistakes=mistakes, reloads=False, **facts)
+
+
+def check_page_name(path: Path | None) -> None:
+    if path and path.suffix.lower() not in (".html", ".htm"):
+        raise HalfstepError(f"{path}: the page is HTML. Give --out a name that ends in .html.")
+
+
+def _write(path: Path, template: str, **variables: object) -> None:
+    page = environment().get_template(template).render(variables)
     # A file's name need not be Unicode.
     write_atomically(path, page.encode(errors="replace"))
 
@@ -56,12 +72,14 @@ def environment() -> jinja2.Environment:
         "size": formatting.size,
         "duration": formatting.duration,
         "moment": formatting.moment,
+        "file": formatting.file_name,
         "count": "{:,}".format,
         "percent": "{:.2%}".format,
     }
     environment.globals |= {
         "sixteen_bit_usage": verdict.sixteen_bit_usage,
         "range_charts": charts.range_charts,
+        "analysis_charts": charts.analysis_charts,
         "RANGE_AXIS": charts.RANGE_AXIS,
         "layers": layers,
     }
@@ -99,13 +117,12 @@ def _logs_in(path: Path) -> list[Path]:
 
 def write_report(paths: Iterable[Path], out: Path | None) -> tuple[Path, list[Path], list[History]]:
     """Writes one page of the runs in `paths`. Returns the page, their logs and their histories."""
-    if out and out.suffix.lower() not in (".html", ".htm"):
-        raise HalfstepError(f"{out}: the page is HTML. Give --out a name that ends in .html.")
+    check_page_name(out)
     logs = list({log.resolve(): log for path in paths for log in _logs_in(path)}.values())
     runs = _read_runs(logs)
     out = out or _default_page(logs)
     try:
-        with nullcontext() if _is_ours(out) else Keeper().keeping(out):
+        with _keeping_a_users(out, "run", "comparison"):
             write_page(out, runs)
     except (ArithmeticError, ValueError) as error:
         raise HalfstepError(
@@ -145,9 +162,10 @@ class LiveReport:
                 self._events.flush()
 
 
-def _is_ours(path: Path) -> bool:
-    """Whether `write_page` wrote that file."""
-    try:
-        return b'<p class="brand"><i></i>Halfstep ' in path.read_bytes()
-    except OSError:
-        return False
+def _keeping_a_users(path: Path, *kinds: str) -> AbstractContextManager[None]:
+    """Only a page of Halfstep's, of one of these kinds, is replaced without a copy."""
+    with suppress(OSError):
+        page = path.read_bytes()
+        if any(f'<p class="brand"><i></i>Halfstep {kind}<'.encode() in page for kind in kinds):
+            return nullcontext()
+    return Keeper().keeping(path)

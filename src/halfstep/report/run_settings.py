@@ -3,9 +3,9 @@
 import json
 import zlib
 from dataclasses import dataclass, field
-from pathlib import PureWindowsPath
 from typing import Any
 
+from halfstep.report.formatting import file_name
 from halfstep.report.log import Record
 
 _BOTH = ("precision", "network", "training data", "batch", "augmentation")
@@ -95,9 +95,9 @@ class RunSettings:
     def of(cls, opening: Record) -> "RunSettings":
         request, checksums = opening["request"], opening["checksums"]
         return cls(
-            model=_file(request["model"]),
-            data=_file(request["data"]) or "its own data",
-            asked=_file(request.get("precision")),
+            model=file_name(request["model"]),
+            data=file_name(request["data"]) or "its own data",
+            asked=file_name(request.get("precision")),
             iterations=int(opening["iterations"]),
             names=tuple(map(str, opening["names"])),
             multiply_adds={name: int(count) for name, count in opening["multiply_adds"].items()},
@@ -122,7 +122,7 @@ class RunSettings:
 
 def _rows(opening: Record) -> dict[str, str]:
     request, recipe, images = opening["request"], opening["recipe"], opening["images"]
-    size = " × ".join(map(str, opening["input"]))
+    model, size = file_name(request["model"]), " × ".join(map(str, opening["input"]))
     passes = f" in {recipe['subdivisions']} passes" if recipe["subdivisions"] > 1 else ""
     schedule, solver = recipe["schedule"], recipe["solver"]
     rule = solver["method"] if solver else recipe["update"]["rule"]
@@ -130,8 +130,8 @@ def _rows(opening: Record) -> dict[str, str]:
     fed = ", with error feedback" if transfer and request.get("error_feedback") else ""
     digest = zlib.crc32(json.dumps(recipe["augmentation"], sort_keys=True).encode())
     return {
-        "network": f"{_file(request['model'])}: {opening['parameters']:,} parameters, input {size}",
-        "starting weights": _file(request["weights"]) or "random",
+        "network": f"{model}: {opening['parameters']:,} parameters, input {size}",
+        "starting weights": _starting_weights(request),
         "training data": f"{images['training']:,} images of {len(opening['names'])} classes",
         "scoring data": str(EvalSet.of(opening)),
         "length": f"{opening['iterations']:,} iterations",
@@ -148,6 +148,7 @@ def _rows(opening: Record) -> dict[str, str]:
     }
 
 
-def _file(path: str | None) -> str:
-    """The last part of a path from any system."""
-    return PureWindowsPath(path).name or path if path else ""
+def _starting_weights(request: Record) -> str:
+    if request["weights"] or request["model"] not in ("detector", "classifier"):
+        return file_name(request["weights"]) or "random"
+    return file_name(request.get("backbone")) or "the default backbone"

@@ -1,8 +1,9 @@
 """Scoring an engine on a data set."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from statistics import fmean
 from typing import Any
 
@@ -10,8 +11,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from halfstep.data.samples import ClassificationSet, DataSet, DetectionSet
-from halfstep.detection.average_precision import Counts, Matches, Objects, PascalMatches, in_pixels
+from halfstep.detection.average_precision import (
+    Counts,
+    Matches,
+    Objects,
+    Pairing,
+    PascalMatches,
+    in_pixels,
+)
 from halfstep.detection.coco import CocoScorer
+from halfstep.detection.decode import Detections
+from halfstep.detection.ranking import Ranking
 from halfstep.distributed.process_group import SINGLE_PROCESS, ProcessGroup
 from halfstep.errors import HalfstepError
 from halfstep.formats.model import Definition
@@ -25,6 +35,8 @@ Progress = Callable[[int, int], None]
 """Called with the images done and their total."""
 
 _ALL_PLAUSIBLE = Search(threshold=0.005)
+_TABULATED = 100
+"""The most classes for which every score of every image is kept."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -79,6 +91,14 @@ class DetectionScores:
     coco: Mapping[str, float | None] | None
     times: Times
     matches: Matches = field(compare=False, repr=False)
+    dataset: DetectionSet = field(compare=False, repr=False)
+    paired: Sequence[tuple[Detections, Objects, Pairing]] = field(compare=False, repr=False)
+    """Of each image."""
+
+    @cached_property
+    def best(self) -> tuple[float | None, float]:
+        """The threshold with the highest F1 over all classes, and that F1."""
+        return Ranking.pooled(self.matches.rankings()).best(self.scoring.search.threshold)
 
     @property
     def map(self) -> float:
@@ -106,6 +126,8 @@ class DetectionScores:
             "points": self.scoring.points,
             "threshold": self.scoring.threshold,
             **self.counts.as_json(),
+            "best_threshold": self.best[0],
+            "best_f1": self.best[1],
             "classes": [
                 {"class_id": label, "name": score.name, "ap": score.ap, **score.counts.as_json()}
                 for label, score in enumerate(self.classes)
@@ -116,12 +138,25 @@ class DetectionScores:
 
 @dataclass(frozen=True, eq=False)
 class ClassificationScores:
-    names: tuple[str, ...]
-    labels: NDArray[np.int64]
+    dataset: ClassificationSet
     ranks: NDArray[np.int64]
     """For each image, how many classes came before the true one."""
+    predicted: NDArray[np.int64]
+    """-1 where a score is not finite."""
+    confidences: NDArray[np.float32]
+    """The scores of those classes."""
+    table: NDArray[np.float32]
+    """(images, classes). It has no columns if there are very many classes."""
     k: int
     times: Times
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return self.dataset.names
+
+    @property
+    def labels(self) -> NDArray[np.int64]:
+        return self.dataset.labels
 
     @property
     def top1(self) -> float:
@@ -186,14 +221,18 @@ def evaluate(
     part = group.shard(len(dataset))
     ours = replace(dataset, images=dataset.images[part], labels=dataset.labels[part])
 
-    def ranked() -> Iterator[NDArray[np.int64]]:
-        done = 0
+    def judged() -> Iterator[tuple[NDArray[Any], ...]]:
+        done, columns = 0, pipeline.classes if pipeline.classes <= _TABULATED else 0
         for scores in _class_scores(pipeline, ours):
-            yield _ranks(scores, ours.labels[done : (done := done + len(scores))])
+            ranks = _ranks(scores, ours.labels[done : (done := done + len(scores))])
+            predicted = np.where(np.isfinite(scores).all(1), scores.argmax(1), -1)
+            yield ranks, predicted, scores.max(1), scores[:, :columns].copy()
             progress(done * len(dataset) // len(ours), len(dataset))
 
-    ranks, k = np.concatenate([*group.all_gather(ranked())]), min(scoring.top, pipeline.classes)
-    return ClassificationScores(dataset.names, dataset.labels, ranks, k, pipeline.times)
+    parts = zip(*group.all_gather(judged()), strict=True)
+    ranks, predicted, confidences, table = map(np.concatenate, parts)
+    k = min(scoring.top, pipeline.classes)
+    return ClassificationScores(dataset, ranks, predicted, confidences, table, k, pipeline.times)
 
 
 def _score_detector(
@@ -212,7 +251,7 @@ def _score_detector(
     }
     coco = CocoScorer(pipeline.classes) if scoring.coco else None
 
-    ours = dataset.samples[group.shard(len(dataset))]
+    paired, ours = [], dataset.samples[group.shard(len(dataset))]
     jobs = (pipeline.file_job(sample.path) for sample in ours)
     with closing(pipeline.detect(jobs, scoring.search)) as detected:
         results = group.all_gather((frame.size, found) for frame, found in detected)
@@ -220,10 +259,10 @@ def _score_detector(
             objects = Objects(sample.boxes, sample.classes, sample.difficult, sample.crowd)
             if coco:
                 coco.add(found, objects, size, sample.areas)
-            if rules and rules.in_pixels:
-                found, objects = in_pixels(found, objects, size)
-            for each in matches.values():
-                each.add(found, objects)
+            both = found, objects
+            measured = in_pixels(*both, size) if rules and rules.in_pixels else both
+            pairings = {overlap: each.add(*measured) for overlap, each in matches.items()}
+            paired.append((*both, pairings[scoring.overlap]))
             progress(done + 1, len(dataset))
 
     asked = matches[scoring.overlap]
@@ -239,6 +278,8 @@ def _score_detector(
         coco.summary() if coco else None,
         replace(pipeline.times, images=len(dataset)),
         asked,
+        dataset,
+        paired,
     )
 
 

@@ -23,6 +23,7 @@ from halfstep.formats.records import to_json
 from halfstep.kernels.native.tuning import cpu_name
 from halfstep.report.log import RunLog
 from halfstep.report.page import LiveReport
+from halfstep.tasks.analysis import illustrate
 from halfstep.training.callbacks import Callback, EvalResult, StepMetrics
 from halfstep.training.datasets import checksum_of, image_counts
 from halfstep.training.parallel import checksum_of_layers
@@ -94,6 +95,9 @@ class Logger(Callback):
         self._page = _PeriodicJob(
             "the report is not up to date", LiveReport(folder.log, folder.report).refresh, 0
         )
+        self._analysis = _PeriodicJob("the report lacks the mistakes", self._record_analysis, 0)
+        self._evaluation: EvalResult | None = None
+        """The latest."""
         self._plan: object = None
         self._batch: Batch | None = None
         """The latest that was trained on, unless it has been audited."""
@@ -135,7 +139,7 @@ class Logger(Callback):
         if evaluation.left_out and evaluation.left_out != self._left_out:
             self._left_out = evaluation.left_out
             self._write("left_out", problems=evaluation.left_out)
-        measure, score = evaluation.headline
+        self._evaluation, (measure, score) = evaluation, evaluation.headline
         self._write(
             "evaluation",
             split=self._held_out.split,
@@ -164,9 +168,11 @@ class Logger(Callback):
             if error is None:
                 if self._batch is not None:
                     self._unlogged_seconds += self._audit.run()
+                self._unlogged_seconds += self._analysis.run()
                 self._write("end", training=self._trainer.total.as_json())
             else:
                 self._log.essential = False  # A second error would hide the first.
+                self._unlogged_seconds += self._analysis.run()
                 reason = str(error) or type(error).__name__
                 self._write("stop", reason=reason, checkpoints=self._checkpoints())
         finally:
@@ -198,6 +204,12 @@ class Logger(Callback):
     def _can_afford_audit(self) -> bool:
         """The first cannot go by the time of the one before, so it goes by the work done."""
         return self._images * _SHARE >= _AUDIT_COST * self._audited_images()
+
+    def _record_analysis(self) -> None:
+        if (evaluation := self._evaluation) and evaluation.scores:
+            preprocessing = self._trainer.task.definition.preprocessing
+            found = illustrate(evaluation.scores, preprocessing, evaluation.iteration)
+            self._write("mistakes", **asdict(found))
 
     def _record_audit(self) -> None:
         trainer, batch, self._batch = self._trainer, self._batch, None

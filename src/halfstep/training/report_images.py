@@ -1,18 +1,18 @@
 """A few held-out images, and what the network in training sees in them, for the run's report."""
 
-import base64
 from contextlib import suppress
+from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-import cv2
 import numpy as np
 
-from halfstep.data.images import to_opencv, with_channels
-from halfstep.data.samples import DataSet, DetectionSet, Image, images_of
+from halfstep.data.images import with_channels
+from halfstep.data.samples import DataSet, DetectionSet, images_of
 from halfstep.detection.boxes import corners
 from halfstep.errors import HalfstepError
+from halfstep.tasks.analysis import thumbnail
 from halfstep.tasks.pipeline import Frame, Pipeline, Search
 from halfstep.tasks.predict import predictions
 from halfstep.training.trainer import Trainer
@@ -40,7 +40,7 @@ class ReportImages:
         """Each image as a small JPEG, with its labels."""
         return [
             {"index": index, "source": Path(frame.source).name, "truth": self._truth(index)}
-            | _thumbnail(frame.image, self._side)
+            | asdict(thumbnail(frame.image, self._side))
             for index, frame in self._frames().items()
         ]
 
@@ -74,16 +74,6 @@ class ReportImages:
         sample = self._dataset.samples[index]
         rows = zip(sample.classes.tolist(), corners(sample.boxes).tolist(), strict=True)
         return [_rounded([label, *box]) for label, box in rows][:_MOST_BOXES]
-
-
-def _thumbnail(image: Image, side: int) -> dict[str, Any]:
-    pixels, (height, width) = to_opencv(image), image.shape[:2]
-    if (factor := side / max(height, width)) < 1:
-        height, width = max(round(height * factor), 1), max(round(width * factor), 1)
-        pixels = cv2.resize(pixels, (width, height), interpolation=cv2.INTER_AREA)
-    quality = 80 if max(height, width) > 128 else 95  # Small ones are shown enlarged.
-    _, encoded = cv2.imencode(".jpg", pixels, [cv2.IMWRITE_JPEG_QUALITY, quality])
-    return {"size": [height, width], "jpeg": base64.b64encode(encoded.tobytes()).decode()}
 
 
 def _rounded(row: list[float]) -> list[float]:
