@@ -50,8 +50,7 @@ sanitize: $(VENV)/.tests
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 		ASAN_OPTIONS=detect_leaks=0 PYTHONPATH=build/sanitized \
 		$(BIN)/pytest --capture=sys --hypothesis-profile=random tests/kernels \
-		tests/backends/test_native.py tests/backends/test_lowering.py \
-		tests/backends/test_fused_convolutions.py --ignore tests/kernels/test_triton_kernels.py
+		tests/backends/cpu --ignore tests/kernels/triton
 
 format: $(VENV)/.tests
 	$(BIN)/ruff check --fix-only

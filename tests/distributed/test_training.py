@@ -16,7 +16,7 @@ from halfstep.distributed import link
 from halfstep.formats.caffe.caffemodel import read_caffemodel
 from halfstep.training.checkpoint import read_checkpoint
 from halfstep.training.trainer import Trainer
-from tests.compat.test_darknet_train import ITERATION
+from tests.compat.darknet.test_darknet_train import ITERATION
 from tests.distributed.ranks import command_on_ranks
 from tests.report.logs import read_log
 from tests.training import tiny

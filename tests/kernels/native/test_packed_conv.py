@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from halfstep.kernels.geometry import Geometry
 from halfstep.kernels.native import abi, library
 from halfstep.kernels.native.abi import Algorithm, Operation
-from tests.kernels.packed import Layer, error, image, random_image
+from tests.kernels.native.packed import Layer, error, image, random_image
 
 pytestmark = pytest.mark.usefixtures("isa")
 

@@ -13,7 +13,7 @@ import pytest
 from halfstep.kernels.geometry import Geometry
 from halfstep.kernels.native import abi, algorithms, library
 from halfstep.kernels.native.abi import Algorithm, Operation
-from tests.kernels.packed import Layer, random_image
+from tests.kernels.native.packed import Layer, random_image
 
 pytestmark = pytest.mark.skipif(not library.supported_isas(), reason=library.status().reason)
 

@@ -10,8 +10,8 @@ import torch
 from torch import nn
 
 from halfstep.kernels.triton import ACTIVATIONS
-from tests.kernels import kernel_cases
-from tests.kernels.kernel_cases import CASES, NCHW, draw
+from tests.kernels.triton import kernel_cases
+from tests.kernels.triton.kernel_cases import CASES, NCHW, draw
 
 triton = pytest.importorskip("triton")
 

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from halfstep import HalfstepError, Policy, Rule
 from halfstep.policy import MATHS, PRESETS, TYPES, as_policy, inference_policy
 
-FIXTURE = Path(__file__).parents[1] / "fixtures" / "policy-v1.toml"
+FIXTURE = Path(__file__).parent / "fixtures" / "policy-v1.toml"
 EXPECTED = Policy(
     "fp16",
     [
