@@ -84,6 +84,16 @@ def read_image(path: StrPath, channels: int = 3, bit_depth: int | None = None) -
     return from_opencv(pixels, channels)
 
 
+def image_from_bytes(
+    encoded: bytes, name: str, channels: int = 3, bit_depth: int | None = None
+) -> Image:
+    """As `read_image`, for a file that is in memory."""
+    flags = cv2.IMREAD_COLOR if channels == 3 else cv2.IMREAD_GRAYSCALE
+    if (pixels := decode_to_8_bits(encoded, flags, name, bit_depth)) is None:
+        raise undecodable(encoded, name)
+    return from_opencv(pixels, channels)
+
+
 def decoded_size(path: StrPath) -> Size:
     """Of the upright picture, whatever its bit depth."""
     return _decoded(path, cv2.IMREAD_GRAYSCALE, decode_image).shape[:2]

@@ -102,6 +102,23 @@ def open_for_training(
     return training, held_out
 
 
+def open_every_split(source: StrPath) -> tuple[Splits, dict[str, DataSet]]:
+    """A fault in a split that training does not need is only a warning."""
+    splits, sets = _splits_of(source, None), {}
+    for name in tuple(splits.readers):
+        try:
+            sets[name] = _read(splits, name, None, source)
+        except HalfstepError as error:
+            if name == splits.training or len(splits.readers) == 1:
+                raise
+            if name == splits.held_out and isinstance(error, EmptySplitError):
+                splits = splits.without_held_out()
+            warn(str(error))
+    if not sets:
+        raise HalfstepError(f"{source}: none of its splits can be read. {_KINDS}")
+    return splits, sets
+
+
 def open_feed(feed: Feed, names: Sequence[str] | None = None) -> DataSet:
     """The feed's samples, their classes numbered as in `names` if those are given."""
     if feed.unread:
