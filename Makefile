@@ -71,7 +71,7 @@ gpu-check:
 $(VENV)/.package: pyproject.toml requirements/pins.txt $(NATIVE)
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
 	$(PIP) $(shell grep '^torch==' requirements/pins.txt)
-	$(PIP) --editable '.[coco,lmdb,onnx]'
+	$(PIP) --editable '.[coco,lmdb,onnx,ui]'
 	touch $@
 
 $(VENV)/.tests: $(VENV)/.package requirements/tests.txt

@@ -14,7 +14,7 @@ from halfstep.console import note, plain_warnings, print_any_text
 from halfstep.errors import HalfstepError, needing_pytorch
 from halfstep.signals import Interrupted, Terminated
 
-_NAMES = "bench caffe convert darknet demo doctor evaluate inspect predict report train tune"
+_NAMES = "bench caffe convert darknet demo doctor evaluate inspect predict report train tune ui"
 _MODULES = [import_module(f"halfstep.cli.{name}") for name in _NAMES.split()]
 COMMANDS = {module.command.name: module.command for module in _MODULES}
 

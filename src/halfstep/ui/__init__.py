@@ -1,0 +1,1 @@
+"""`halfstep ui`: data sets, training jobs and trained models in a browser."""
