@@ -208,7 +208,7 @@ hs_status check(const hs_resample& r) {
   if (!r.input.data || !r.output.data || !r.rows || !r.columns) return HS_MISSING_POINTER;
   if (!valid(r.input) || !valid(r.output)) return HS_BAD_IMAGE;
   const bool fits = r.input.batch == r.output.batch && r.input.channels == r.output.channels;
-  return fits ? HS_OK : HS_BAD_SHAPES;
+  return fits && r.row_taps > 0 && r.column_taps > 0 ? HS_OK : HS_BAD_SHAPES;
 }
 
 int rows(const hs_tensor& t) { return t.sizes[HS_RANK - 2]; }
@@ -276,19 +276,54 @@ hs_status check(const hs_norm& n, int operation) {
     return HS_MISSING_POINTER;
   }
   if (!valid(n.input)) return HS_BAD_IMAGE;
-  if (!valid(n.activation) || n.activation.function > HS_MISH) return HS_BAD_ACTIVATION;
-  if (n.pool) {
-    if (const hs_status status = check(*n.pool, true)) return status;
-    if (operation != HS_NORM_BACKWARD || !alike(n.pool->input, n.input)) return HS_BAD_SHAPES;
+  if (!valid(n.activation) || (n.after.function != HS_LINEAR && n.after.function != HS_LEAKY)) {
+    return HS_BAD_ACTIVATION;
+  }
+  if (n.pool.choices) {
+    if (const hs_status status = check(n.pool, true)) return status;
+    if (operation != HS_NORM_BACKWARD || !alike(n.pool.input, n.input)) return HS_BAD_SHAPES;
   }
   if (writes && !alike(n.output, n.input)) return HS_BAD_SHAPES;
-  if (backward && !alike(n.gradient, n.pool ? n.pool->output : n.input)) return HS_BAD_SHAPES;
+  if (backward && !alike(n.gradient, n.pool.choices ? n.pool.output : n.input))
+    return HS_BAD_SHAPES;
   if (n.copy.data && !alike(n.copy, n.input)) return HS_BAD_SHAPES;
-  const int32_t type = n.standardized ? HS_FLOAT32 : n.input.type;
-  const bool typed = (!writes || n.output.type == type) && (!backward || n.gradient.type == type) &&
+  if (n.residual.data && (backward || !alike(n.residual, n.input))) return HS_BAD_SHAPES;
+  if (n.group > 1 && n.input.channels % n.group) return HS_BAD_SHAPES;
+  const bool typed = (!backward || n.gradient.type == HS_FLOAT32 || n.input.type == HS_FLOAT16) &&
+                     (operation != HS_NORM_BACKWARD || n.output.type == n.gradient.type) &&
                      (!n.standardized || (n.input.type == HS_FLOAT16 && !statistics)) &&
                      (!n.copy.data || (n.copy.type == HS_FLOAT16 && n.input.type == HS_FLOAT32));
   return typed ? HS_OK : HS_BAD_IMAGE;
+}
+
+hs_status check(const hs_attention_grad& g) {
+  const hs_attention& a = g.attention;
+  if (const hs_status status = check(a)) return status;
+  return shapes(!a.mask.data && alike(g.query, a.query) && alike(g.key, a.key) &&
+                alike(g.value, a.value));
+}
+
+hs_status check(const hs_channel_sums& s) {
+  if (!s.input.data || !s.result) return HS_MISSING_POINTER;
+  return shapes(valid(s.input) && (!s.factor.data || alike(s.factor, s.input)));
+}
+
+hs_status check(const hs_layer_norm_grad& g) {
+  if (!g.input.data || !g.gradient.data || !g.output.data || !g.weight || !g.sums) {
+    return HS_MISSING_POINTER;
+  }
+  if (g.gradient.type != HS_FLOAT32) return HS_BAD_IMAGE;
+  return shapes(alike(g.input, g.gradient) && alike(g.gradient, g.input) &&
+                twin(g.output, g.gradient) && (!g.addend.data || twin(g.addend, g.gradient)));
+}
+
+hs_status check(const hs_running_statistics& r) {
+  const bool given = r.running_mean && r.running_variance && r.mean && r.variance && r.momentum;
+  return given ? HS_OK : HS_MISSING_POINTER;
+}
+
+hs_status check(const hs_finite& f) {
+  return f.tensors && f.sizes && f.found ? HS_OK : HS_MISSING_POINTER;
 }
 
 hs_status check(const hs_save& s, bool backward) {
@@ -331,6 +366,16 @@ hs_status check(const hs_step& step) {
     case HS_SAVE:
     case HS_RELU_BACKWARD:
       return check(*static_cast<const hs_save*>(step.arguments), step.operation != HS_SAVE);
+    case HS_ATTENTION_GRAD:
+      return check(*static_cast<const hs_attention_grad*>(step.arguments));
+    case HS_CHANNEL_SUMS:
+      return check(*static_cast<const hs_channel_sums*>(step.arguments));
+    case HS_LAYER_NORM_GRAD:
+      return check(*static_cast<const hs_layer_norm_grad*>(step.arguments));
+    case HS_FINITE:
+      return check(*static_cast<const hs_finite*>(step.arguments));
+    case HS_RUNNING_STATISTICS:
+      return check(*static_cast<const hs_running_statistics*>(step.arguments));
     default:
       return HS_BAD_OPERATION;
   }

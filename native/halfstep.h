@@ -18,7 +18,6 @@ enum hs_function {
   HS_LOGISTIC,
   HS_SWISH,
   HS_MISH,
-  // hs_norm takes none of the rest, which have no derivative here.
   HS_HARDSWISH,
   HS_HARDSIGMOID,
   HS_TANH,
@@ -114,20 +113,21 @@ typedef struct {
   const float* signs;
 } hs_pool;
 
-// A position between two rows or two columns: `weight` is the share of the second.
+// A row or a column of the input, and its share. A weight of zero ends a list of them early.
 typedef struct {
-  int32_t first, second;
+  int32_t source;
   float weight;
-} hs_blend;
+} hs_tap;
 
-// Bilinear interpolation at the positions given for each row and each column of `output`.
+// Each row of `output` has `row_taps` of `rows`, and each column `column_taps` of `columns`.
 typedef struct {
   hs_image input, output;
-  const hs_blend *rows, *columns;
+  const hs_tap *rows, *columns;
+  int32_t row_taps, column_taps;
 } hs_resample;
 
-// output = activation(batch norm of input). `output` and `gradient` have one type, which is the
-// input's unless that is standardized.
+// output = after(activation(norm of input) + residual). In a backward pass `output` and `gradient`
+// have one type, which is FP16 only if the input's is, and there is no residual.
 typedef struct {
   hs_image input;
   hs_image output;    // backward: the gradient of `input`
@@ -137,12 +137,16 @@ typedef struct {
   float *weight_grad, *bias_grad;
   float eps;
   hs_activation activation;
-  // For HS_NORM_BACKWARD: if not null, `gradient` is that of this maximum of the result.
-  const hs_pool* pool;
+  // For HS_NORM_BACKWARD: if it has `choices`, `gradient` is that of this maximum of the result.
+  hs_pool pool;
   // For HS_NORM on FP32: if `data` is not null, gets the input with a mean of 0 and a variance of
   // 1 in each channel, in FP16. That fits FP16 whatever the input's size and offset.
   hs_image copy;
   int32_t standardized;  // `input` is such a copy
+  int32_t fixed;         // the statistics are not the input's own, and so pass on no gradient
+  int32_t group;         // above 1: so many channels in a row share their statistics
+  hs_image residual;     // `data` may be null
+  hs_activation after;   // linear, or leaky if there is a residual
 } hs_norm;
 
 // `count` values in any order.
@@ -157,6 +161,14 @@ typedef struct {
   float scale;
 } hs_save;
 
+// Sets `found` to 1 if a value in one of the tensors is NaN or infinite.
+typedef struct {
+  const float* const* tensors;
+  const int64_t* sizes;
+  int32_t* found;
+  int32_t count;
+} hs_finite;
+
 // A stack of matrices: the last two axes are their rows and columns. Strides are in elements, and
 // one of zero repeats an operand. The tensors of a call have the same sizes but for what it states.
 #define HS_RANK 6
@@ -169,12 +181,12 @@ typedef struct {
 // clang-format off
 enum hs_arithmetic {
   HS_COPY, HS_SUM, HS_DIFFERENCE, HS_PRODUCT, HS_QUOTIENT, HS_MAX, HS_MIN, HS_PRELU, HS_POWER,
-  HS_ABS, HS_SQRT, HS_EXP, HS_LOG, HS_ERF, HS_SIN, HS_COS, HS_FLOOR,
+  HS_CHAIN, HS_ABS, HS_SQRT, HS_EXP, HS_LOG, HS_ERF, HS_SIN, HS_COS, HS_FLOOR,
 };
 // clang-format on
 
 // output = activation(function(left, right) + addend). Without its `data`, `right` is `left` and
-// `addend` is zero.
+// `addend` is zero. HS_CHAIN is a backward pass: output = left x activation'(right) + addend.
 typedef struct {
   hs_tensor output, left, right, addend;
   int32_t function;  // hs_arithmetic
@@ -214,6 +226,37 @@ typedef struct {
   float scale;
 } hs_attention;
 
+// The gradients of attention without a mask, all FP32. `attention.output` is that of its result.
+typedef struct {
+  hs_attention attention;
+  hs_tensor query, key, value;
+} hs_attention_grad;
+
+// result[image][channel] = scale x the sum over the image's pixels of `input`, times `factor` if
+// that has `data`.
+typedef struct {
+  hs_image input, factor;
+  float* result;
+  float scale;
+} hs_channel_sums;
+
+// Of a layer norm over each pixel's channels. `output` gets the gradient of `input`, plus `addend`
+// if that has `data`, and `sums` those of the weight and then of the bias. Gradients are FP32.
+typedef struct {
+  hs_image input, gradient, addend, output;
+  const float* weight;
+  float* sums;
+  float eps;
+} hs_layer_norm_grad;
+
+// Moves a batch norm's running statistics towards a batch's, whose variance is times `unbiasing`.
+typedef struct {
+  float *running_mean, *running_variance;
+  const float *mean, *variance, *momentum;
+  int32_t channels;
+  float unbiasing;
+} hs_running_statistics;
+
 enum hs_operation {
   HS_PACK,             // hs_conv: fills `packed`, hs_packed_bytes long and aligned to 64
   HS_CONVOLVE,         // hs_conv
@@ -234,6 +277,11 @@ enum hs_operation {
   HS_BOTTLENECK,       // hs_bottleneck
   HS_SAVE,             // hs_save
   HS_RELU_BACKWARD,    // hs_save
+  HS_ATTENTION_GRAD,   // hs_attention_grad
+  HS_CHANNEL_SUMS,     // hs_channel_sums
+  HS_LAYER_NORM_GRAD,  // hs_layer_norm_grad
+  HS_RUNNING_STATISTICS,  // hs_running_statistics
+  HS_FINITE,              // hs_finite
 };
 
 typedef struct {
@@ -269,7 +317,7 @@ typedef struct {
 } hs_monitor;
 
 // Raised with every change to this file, so that a stale build is noticed.
-#define HS_VERSION 9
+#define HS_VERSION 10
 HS_API int32_t hs_version(void);
 
 // Instruction sets are numbered from 0, the fastest last. Past the last, the name is null.

@@ -26,8 +26,13 @@ HS_INLINE Floats quick_exp2(Floats x, float factor = 1) {
   });
 }
 
+// Unlike the instructions, these pass on a NaN in either place.
+HS_INLINE Floats maximum(Floats a, Floats b) { return a == a ? max(a, b) : a; }
+HS_INLINE Floats minimum(Floats a, Floats b) { return a == a ? min(a, b) : a; }
+
 struct Identity {
   HS_INLINE Floats operator()(Floats x) const { return x; }
+  HS_INLINE Floats derivative(Floats) const { return broadcast(1.f); }
 };
 
 // ReLU, leaky ReLU and PReLU.
@@ -39,16 +44,35 @@ struct Leaky {
 
 struct Relu6 {
   HS_INLINE Floats operator()(Floats x) const { return min(broadcast(6.f), max(Floats{}, x)); }
+  HS_INLINE Floats derivative(Floats x) const {
+    return x > 0 ? (x < 6 ? broadcast(1.f) : Floats{}) : Floats{};
+  }
 };
 
 struct HardSigmoid {
   HS_INLINE Floats operator()(Floats x) const {
     return min(broadcast(1.f), max(Floats{}, x * (1.f / 6) + 0.5f));
   }
+  HS_INLINE Floats derivative(Floats x) const { return x * x < 9 ? broadcast(1.f / 6) : Floats{}; }
 };
 
 struct HardSwish {
   HS_INLINE Floats operator()(Floats x) const { return x * HardSigmoid{}(x); }
+  HS_INLINE Floats derivative(Floats x) const {
+    return x > -3 ? (x < 3 ? x * (1.f / 3) + 0.5f : broadcast(1.f)) : Floats{};
+  }
+};
+
+// 1 / (1 + 2^x)
+HS_INLINE Floats quick_gate(Floats x) { return quick_divide(broadcast(1.f), 1.f + quick_exp2(x)); }
+
+// To 1e-4, for values that were rounded to FP16.
+struct Swish {
+  HS_INLINE Floats operator()(Floats x) const { return x * quick_gate(x * -kLog2E); }
+  HS_INLINE Floats derivative(Floats x) const {
+    const Floats gate = quick_gate(x * -kLog2E), y = x * gate;
+    return gate + y - y * gate;
+  }
 };
 
 // Takes x times kInputScale, a product that joins the sum with the bias for nothing.
@@ -78,6 +102,12 @@ struct Gelu {
     const Floats square = min(x * x, broadcast(kReach * kReach));
     return quick_divide(x, 1.f + quick_exp2(x * (first + square * (third + square * fifth))));
   }
+  HS_INLINE Floats derivative(Floats x) const {
+    const Floats square = min(x * x, broadcast(kReach * kReach));
+    const Floats gate = quick_gate(x * (first + square * (third + square * fifth)));
+    const Floats slope = (first + square * (3 * third + square * (5 * fifth))) * (-1 / kLog2E);
+    return gate + x * slope * (gate - gate * gate);
+  }
   float first, third, fifth;
 };
 
@@ -91,7 +121,7 @@ struct AnyFunction {
     if (function == HS_LINEAR) return x;
     if (function == HS_LEAKY) return Leaky{broadcast(activation.slope)}(x);
     if (function == HS_RELU6) return Relu6{}(x);
-    if (function > HS_MISH) return without_derivative(x);
+    if (function > HS_MISH) return of_the_rest(x);
     const Floats e = bounded_exp(x);
     // tanh(softplus x) = n / (n + 2) with n = e (e + 2)
     const Floats n = function == HS_MISH ? e * (0.5f * e + 1.f) : e;
@@ -99,20 +129,21 @@ struct AnyFunction {
     return function == HS_LOGISTIC ? gate : x * gate;
   }
 
-  // For the functions from HS_LEAKY to HS_MISH.
+  // For the functions that `with_activation` leaves to this class.
   HS_INLINE Floats derivative(Floats x) const {
-    if (activation.function == HS_LEAKY) return Leaky{broadcast(activation.slope)}.derivative(x);
-    if (activation.function == HS_RELU6) return (x > 0) & (x < 6) ? broadcast(1.f) : Floats{};
-    const Floats e = bounded_exp(x);
+    if (activation.function == HS_RELU6) return Relu6{}.derivative(x);
+    if (activation.function == HS_HARDSIGMOID) return HardSigmoid{}.derivative(x);
+    const bool tanh = activation.function == HS_TANH;  // 2 logistic(2x) - 1
+    const Floats e = bounded_exp(tanh ? x + x : x);
     const bool mish = activation.function == HS_MISH;
     const Floats n = mish ? e * (0.5f * e + 1.f) : e;
     const Floats rest = 1.f / (n + 1.f);
     const Floats slope = (mish ? e * (e + 1.f) : e) * rest * rest;
-    return activation.function == HS_LOGISTIC ? slope : n * rest + x * slope;
+    return tanh ? 4 * slope : activation.function == HS_LOGISTIC ? slope : n * rest + x * slope;
   }
 
  private:
-  HS_INLINE Floats without_derivative(Floats x) const {
+  HS_INLINE Floats of_the_rest(Floats x) const {
     if (activation.function == HS_HARDSWISH) return HardSwish{}(x);
     if (activation.function == HS_HARDSIGMOID) return HardSigmoid{}(x);
     if (activation.function != HS_TANH) return Gelu(activation.function)(x);
@@ -124,11 +155,15 @@ struct AnyFunction {
   }
 };
 
-// Calls `body` with the function at FP32's accuracy, as training needs it.
+// Calls `body` with the function and its derivative. `rounded`: its input comes from FP16.
 template <class Body>
-HS_INLINE void with_activation(hs_activation activation, Body body) {
-  if (activation.function == HS_LINEAR) return body(Leaky{broadcast(1.f)});
-  if (activation.function == HS_LEAKY) return body(Leaky{broadcast(activation.slope)});
+HS_INLINE void with_activation(hs_activation activation, bool rounded, Body body) {
+  const int function = activation.function;
+  if (function == HS_LINEAR) return body(Identity{});
+  if (function == HS_LEAKY) return body(Leaky{broadcast(activation.slope)});
+  if (function == HS_HARDSWISH) return body(HardSwish{});
+  if (function == HS_SWISH && rounded) return body(Swish{});
+  if (function == HS_GELU || function == HS_GELU_ERF) return body(Gelu(function));
   body(AnyFunction{activation});
 }
 

@@ -255,4 +255,99 @@ class Attention {
   StackPanels panels_;
 };
 
+// A task is one head. It finds the probabilities again, a panel of queries at a time, and keeps
+// them and their gradients for the products over all the queries.
+template <class Operand>
+class AttentionGrad {
+ public:
+  struct Scratch {
+    Operand keys, values, keys_across, queries_across, gradients_across;
+    float *panel, *probabilities, *gradients, *result;
+    float *all_probabilities, *all_gradients;  // [query][key]
+  };
+
+  AttentionGrad(const hs_attention_grad& call, Cores cores)
+      : call_(call),
+        of_(call.attention),
+        how_(unfolded(cores.multiplier)),
+        queries_(rows_of(of_.query)),
+        keys_(rows_of(of_.key)),
+        depth_(columns_of(of_.key)),
+        width_(columns_of(of_.value)) {}
+
+  int tasks() const { return stack_size(of_.query); }
+  Scratch scratch(Arena& arena) const {
+    return {{arena, keys_, depth_, how_},
+            {arena, keys_, width_, how_},
+            {arena, depth_, keys_, how_},
+            {arena, depth_, queries_, how_},
+            {arena, width_, queries_, how_},
+            take_panel(arena, max(queries_, max(depth_, width_))),
+            take_panel(arena, keys_),
+            take_panel(arena, keys_),
+            take_panel(arena, max(depth_, width_)),
+            arena.take<float>(queries_ * odd_pitch(keys_)),
+            arena.take<float>(queries_ * odd_pitch(keys_))};
+  }
+
+  void run(int head, const Scratch& s) const {
+    s.keys.prepare(Matrix(of_.key, head));
+    s.values.prepare(Matrix(of_.value, head));
+    s.keys_across.prepare(Matrix(of_.key, head).transposed());
+    s.queries_across.prepare(Matrix(of_.query, head).transposed());
+    s.gradients_across.prepare(Matrix(of_.output, head).transposed());
+    for (int panel = 0; panel * kPanel < queries_; ++panel)
+      of_queries(head, block_of(queries_, kPanel, panel), s);
+    for (int panel = 0; panel * kPanel < keys_; ++panel) {
+      const Range keys = block_of(keys_, kPanel, panel);
+      const auto write = [&](const Operand& left, float* right, const hs_tensor& to) {
+        gather(square(right).some_columns(keys), s.panel, kPanel);
+        left.multiply(s.panel, keys.size(), s.result, false);
+        scatter(s.result, kPanel, Matrix(to, head).some_rows(keys).transposed());
+      };
+      write(s.queries_across, s.all_gradients, call_.key);
+      write(s.gradients_across, s.all_probabilities, call_.value);
+    }
+  }
+
+ private:
+  Matrix square(float* values) const {
+    return {{values, HS_FLOAT32, {1, 1, 1, 1, queries_, keys_}, {0, 0, 0, 0, odd_pitch(keys_), 1}},
+            0};
+  }
+
+  void of_queries(int head, Range queries, const Scratch& s) const {
+    const auto panel = [&](const Matrix& m) { return m.some_rows(queries).transposed(); };
+    const int count = queries.size();
+    gather(panel(Matrix(of_.query, head)), s.panel, kPanel);
+    for (int c = 0; c < count; c += kLanes) {
+      for (float* p = s.panel + c; p < s.panel + depth_ * kPanel; p += kPanel)
+        store(p, load(p) * of_.scale);
+    }
+    s.keys.multiply(s.panel, count, s.probabilities, false);
+    gather(panel(Matrix(of_.output, head)), s.panel, kPanel);
+    s.values.multiply(s.panel, count, s.gradients, false);
+    for (int c = 0; c < count; c += kLanes) {
+      float *const p = s.probabilities + c, *const g = s.gradients + c;
+      const Floats share = 1.f / exponentiate(p, keys_, kPanel, -__FLT_MAX__).total;
+      Floats mean = {};
+      for (int i = 0; i < keys_ * kPanel; i += kPanel) {
+        store(p + i, load(p + i) * share);
+        mean += load(p + i) * load(g + i);
+      }
+      for (int i = 0; i < keys_ * kPanel; i += kPanel)
+        store(g + i, (load(g + i) - mean) * load(p + i) * of_.scale);
+    }
+    scatter(s.probabilities, kPanel, panel(square(s.all_probabilities)));
+    scatter(s.gradients, kPanel, panel(square(s.all_gradients)));
+    s.keys_across.multiply(s.gradients, count, s.result, false);
+    scatter(s.result, kPanel, panel(Matrix(call_.query, head)));
+  }
+
+  const hs_attention_grad& call_;
+  const hs_attention& of_;
+  Multiplier how_;
+  int queries_, keys_, depth_, width_;
+};
+
 }  // namespace

@@ -6,6 +6,7 @@
 #include "depthwise.h"
 #include "depthwise_panels.h"
 #include "direct.h"
+#include "finite.h"
 #include "narrow.h"
 #include "norm.h"
 #include "partial_sums.h"
@@ -13,6 +14,8 @@
 #include "reduce.h"
 #include "resample.h"
 #include "saved.h"
+#include "sums.h"
+#include "thin_matmul.h"
 #include "weight_grad.h"
 #include "winograd.h"
 
@@ -54,6 +57,23 @@ class Launcher {
         return matmul(*static_cast<const hs_matmul*>(step.arguments));
       case HS_ATTENTION:
         return attention(*static_cast<const hs_attention*>(step.arguments));
+      case HS_ATTENTION_GRAD:
+        return attention_grad(*static_cast<const hs_attention_grad*>(step.arguments));
+      case HS_CHANNEL_SUMS: {
+        const auto& call = *static_cast<const hs_channel_sums*>(step.arguments);
+        return sum_in_parts(call.result, Size{call.input.batch} * call.input.channels,
+                            ChannelSums(call, cores_.threads));
+      }
+      case HS_LAYER_NORM_GRAD: {
+        const auto& call = *static_cast<const hs_layer_norm_grad*>(step.arguments);
+        return sum_in_parts(call.sums, 2 * call.input.channels,
+                            LayerNormGrad(call, cores_.threads));
+      }
+      case HS_FINITE:
+        return start(FiniteCheck(*static_cast<const hs_finite*>(step.arguments), cores_.threads));
+      case HS_RUNNING_STATISTICS:
+        if (!measuring_) track(*static_cast<const hs_running_statistics*>(step.arguments));
+        return;
       case HS_SAVE:
       case HS_RELU_BACKWARD:
         if (!measuring_) {
@@ -161,6 +181,7 @@ class Launcher {
   }
 
   void matmul(const hs_matmul& call) {
+    if (ThinMatMul::serves(call)) return start(ThinMatMul(call, cores_.threads));
     both_half(call.left, call.right) ? start(MatMul<Int16Operand>(call, cores_))
                                      : start(MatMul<FloatOperand>(call, cores_));
   }
@@ -168,6 +189,12 @@ class Launcher {
   void attention(const hs_attention& call) {
     both_half(call.key, call.value) ? start(Attention<Int16Operand>(call, cores_))
                                     : start(Attention<FloatOperand>(call, cores_));
+  }
+
+  void attention_grad(const hs_attention_grad& call) {
+    both_half(call.attention.key, call.attention.value)
+        ? start(AttentionGrad<Int16Operand>(call, cores_))
+        : start(AttentionGrad<FloatOperand>(call, cores_));
   }
 
   void weight_grad(const hs_weight_grad& grad) {
@@ -189,7 +216,12 @@ class Launcher {
   void sum_in_parts(const hs_weight_grad& grad, const Kernel& kernel) {
     const Size size =
         Size{grad.gradient.channels} * taps(grad.window) * (grad.input.channels / grad.groups);
-    const PartialSums sums{grad.result, arena_.take<float>((kernel.parts() - 1) * size), size,
+    sum_in_parts(grad.result, size, kernel);
+  }
+
+  template <class Kernel>
+  void sum_in_parts(float* result, Size size, const Kernel& kernel) {
+    const PartialSums sums{result, arena_.take<float>((kernel.parts() - 1) * size), size,
                            kernel.parts()};
     start(IntoParts<Kernel>{kernel, sums});
     if (sums.parts > 1) start(sums);

@@ -8,10 +8,6 @@
 
 namespace {
 
-// Unlike the instructions, these pass on a NaN in either place.
-HS_INLINE Floats maximum(Floats a, Floats b) { return a == a ? max(a, b) : a; }
-HS_INLINE Floats minimum(Floats a, Floats b) { return a == a ? min(a, b) : a; }
-
 // Calls `body` with the function of two vectors that `code` stands for.
 template <class Body>
 HS_INLINE void with_arithmetic(int32_t code, Body body) {
@@ -132,10 +128,19 @@ class Elementwise {
         });
       };
       gather(tile(call_.left), x, used);
-      if (call_.function != HS_COPY) combine(call_.function, call_.right);
+      const bool chain = call_.function == HS_CHAIN;
+      if (chain) {
+        gather(tile(call_.right.data ? call_.right : call_.left), y, used);
+        with_activation(call_.activation, call_.right.type == HS_FLOAT16, [&](auto f) {
+          for (int i = 0; i < count; i += kLanes)
+            store(x + i, load(x + i) * f.derivative(load(y + i)));
+        });
+      } else if (call_.function != HS_COPY) {
+        combine(call_.function, call_.right);
+      }
       if (call_.addend.data) combine(HS_SUM, call_.addend);
-      if (call_.activation.function != HS_LINEAR) {
-        with_activation(call_.activation, [&](auto f) {
+      if (call_.activation.function != HS_LINEAR && !chain) {
+        with_activation(call_.activation, call_.output.type == HS_FLOAT16, [&](auto f) {
           for (int i = 0; i < count; i += kLanes) store(x + i, f(load(x + i)));
         });
       }

@@ -268,8 +268,8 @@ class NarrowConv {
       for (int x = 0; x < count; ++x, upper += stride) {
         const float* pair = sums + 2 * x * kPanel + lane;
         Floats peak =
-            2 * x + 1 < some.size() ? larger(load(pair), load(pair + kPanel)) : load(pair);
-        if (lower) peak = larger(peak, load(upper));
+            2 * x + 1 < some.size() ? maximum(load(pair), load(pair + kPanel)) : load(pair);
+        if (lower) peak = maximum(peak, load(upper));
         store(last ? sums + x * kPanel + lane : upper, peak);
       }
     }

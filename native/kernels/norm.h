@@ -1,5 +1,5 @@
-// Batch norm and what follows it in training, two passes each way. The backward pass recomputes
-// the activation's input, so only the norm's own input is kept.
+// Batch or group norm and what follows it in training, two passes each way. The backward pass
+// recomputes the activation's input, so only the norm's own input is kept.
 #pragma once
 
 #include "pool.h"
@@ -33,13 +33,20 @@ class BatchNorm {
     const auto pass = [&](auto in, auto out) {
       using T = decltype(in);
       using U = decltype(out);
-      with_activation(norm_.activation, [&](auto function) {
+      const bool quick =
+          sizeof(T) == 2 && !norm_.standardized && (operation == HS_NORM || sizeof(U) == 4);
+      with_activation(norm_.activation, quick, [&](auto function) {
         if (operation == HS_NORM) return forward<T, U>(b, function);
-        operation == HS_NORM_SUMS ? gradient_sums<T, U>(b, function) : backward<T, U>(b, function);
+        if constexpr (sizeof(T) <= sizeof(U)) {
+          operation == HS_NORM_SUMS ? gradient_sums<T, U>(b, function)
+                                    : backward<T, U>(b, function);
+        }
       });
     };
-    if (norm_.standardized) return pass(Half{}, float{});
-    with_type(norm_.input, [&](auto in) { pass(in, in); });
+    with_type(norm_.input, [&](auto in) {
+      with_type(operation == HS_NORM ? norm_.output : norm_.gradient,
+                [&](auto out) { pass(in, out); });
+    });
   }
 
  private:
@@ -55,9 +62,11 @@ class BatchNorm {
   void fill_vectors() {
     int fold = 1;
     while (real_channels_ * fold % kLanes) fold *= 2;
-    hs_image* const images[] = {&norm_.input, &norm_.output, &norm_.gradient, &norm_.copy};
+    hs_image* const images[] = {&norm_.input, &norm_.output, &norm_.gradient, &norm_.copy,
+                                &norm_.residual};
     for (const hs_image* image : images) {
-      if (norm_.pool || real_count_ % fold || (image->data && image->pitch != real_channels_))
+      if (norm_.pool.choices || real_count_ % fold ||
+          (image->data && image->pitch != real_channels_))
         return;
     }
     for (hs_image* image : images) {
@@ -147,8 +156,18 @@ class BatchNorm {
       if (norm_.copy.data) b.gain[c] = standardizer(real);
       if (!backward) continue;
       b.gain[c] = norm_.weight[real] * reciprocal_spread(real);
-      b.offset[c] = norm_.bias_grad[real] / real_count_;
-      b.tilt[c] = norm_.weight_grad[real] * reciprocal / real_count_;
+      b.offset[c] = norm_.fixed ? 0 : norm_.bias_grad[real] / real_count_ * b.gain[c];
+      b.tilt[c] = norm_.fixed ? 0 : norm_.weight_grad[real] * reciprocal / real_count_ * b.gain[c];
+    }
+    average_groups(b.offset, channels_), average_groups(b.tilt, channels_);
+  }
+
+  template <class T>
+  void average_groups(T* values, int count) const {
+    for (int first = 0; norm_.group > 1 && first < count; first += norm_.group) {
+      double sum = 0;
+      for (int c = first; c < first + norm_.group; ++c) sum += values[c];
+      for (int c = first; c < first + norm_.group; ++c) values[c] = sum / norm_.group;
     }
   }
 
@@ -198,6 +217,7 @@ class BatchNorm {
       }
       store(b.mean + c, sum / float(samples));
     }
+    average_groups(b.mean, real_channels_);
     for (int c = real_channels_; c < channels_; ++c) b.mean[c] = b.mean[c - real_channels_];
     reduce(b.sums, [&](int c) {
       return [in = Channels<T>(norm_.input, b, c)](int pixel) HS_LAMBDA {
@@ -205,6 +225,7 @@ class BatchNorm {
         return Two{x, x * x};
       };
     });
+    average_groups(b.sums, real_channels_), average_groups(b.sums + padded_, real_channels_);
     for (int c = 0; c < real_channels_; ++c) {
       const double shift = b.sums[c] / real_count_;
       const double variance = b.sums[padded_ + c] / real_count_ - shift * shift;
@@ -219,6 +240,15 @@ class BatchNorm {
       const Channels<T, U> in(norm_.input, b, c);
       const hs_image output = norm_.output, copy = norm_.copy;
       const Function activate = function;
+      if (const hs_image residual = norm_.residual; residual.data) {
+        const Leaky after{broadcast(norm_.after.function == HS_LEAKY ? norm_.after.slope : 1.f)};
+        return with_type(residual, [&](auto element) HS_LAMBDA {
+          for (int pixel = some.begin; pixel < some.end; ++pixel) {
+            const Floats other = load(in.template at<decltype(element)>(residual, pixel), in.lanes);
+            in.write(output, pixel, after(activate(in.normalized(in.centred(pixel))) + other));
+          }
+        });
+      }
       const Floats gain = load(b.gain + c);
       for (int pixel = some.begin; pixel < some.end; ++pixel) {
         const Floats x = in.centred(pixel);
@@ -254,9 +284,9 @@ class BatchNorm {
       const auto write = [&, function](Size pixel, Floats g) HS_LAMBDA {
         const Floats x = in.centred(pixel);
         g *= function.derivative(in.normalized(x));
-        in.write(output, pixel, (g - offset - x * tilt) * gain);
+        in.write(output, pixel, g * gain - offset - x * tilt);
       };
-      if (norm_.pool) return spread_gradient<U>(*norm_.pool, gradient, c, some, write);
+      if (norm_.pool.choices) return spread_gradient<U>(norm_.pool, gradient, c, some, write);
       for (int pixel = some.begin; pixel < some.end; ++pixel)
         write(pixel, in.read(gradient, pixel));
     });
@@ -266,5 +296,14 @@ class BatchNorm {
   int real_channels_, real_count_;
   int count_, channels_, padded_, run_, parts_;
 };
+
+inline void track(const hs_running_statistics& r) {
+  const float share = *r.momentum;
+  for (int c = 0; c < r.channels; ++c) {
+    r.running_mean[c] = share * r.mean[c] + (1 - share) * r.running_mean[c];
+    r.running_variance[c] =
+        share * r.variance[c] * r.unbiasing + (1 - share) * r.running_variance[c];
+  }
+}
 
 }  // namespace

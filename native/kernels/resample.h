@@ -1,51 +1,65 @@
-// Each output pixel from up to four input pixels that tables name: resizing, and mirrored borders.
+// Each output pixel as a weighted sum of the input's rows and columns that tables name: resizing,
+// borders, mean pooling, and the gradient of each.
 #pragma once
 
+#include "patches.h"
 #include "pixelwise.h"
 
 namespace {
 
 class Resample : public ByLines {
  public:
-  Resample(const hs_resample& call, int threads) : ByLines(call.output, threads), call_(call) {}
+  Resample(const hs_resample& call, int threads)
+      : ByLines(call.output, threads, call.row_taps),
+        call_(call),
+        padded_(round_up(call.input.channels, kLanes)) {}
 
-  void run(int task, NoScratch) const {
-    each_line(task, call_.input, call_.output,
-              [&](auto in, auto out, int line) { fill<decltype(in), decltype(out)>(line); });
+  float* scratch(Arena& arena) const { return arena.take<float>(call_.input.width * padded_); }
+
+  void run(int task, float* blended) const {
+    each_line(task, call_.input, call_.output, [&](auto in, auto out, int line) {
+      using In = decltype(in);
+      using Out = decltype(out);
+      const hs_image& from = call_.input;
+      const hs_tap* rows = call_.rows + line % call_.output.height * call_.row_taps;
+      const In* image = pixel_at<In>(from, pixel_index(from, line / call_.output.height, 0, 0));
+      const Size down = Size{from.width} * from.pitch;
+      Out* result = pixel_at<Out>(call_.output, Size{line} * call_.output.width);
+      if (call_.row_taps == 1 && rows->weight == 1) {
+        return across(image + rows->source * down, from.pitch, result);
+      }
+      for (int x = 0; x < from.width; ++x)
+        blend(image + Size{x} * from.pitch, down, rows, call_.row_taps, blended + x * padded_);
+      across(blended, padded_, result);
+    });
   }
 
  private:
   template <class In, class Out>
-  void fill(int line) const {
-    const hs_image from = call_.input, to = call_.output;
-    const hs_blend row = call_.rows[line % to.height];
-    const In* upper = pixel_at<In>(from, pixel_index(from, line / to.height, row.first, 0));
-    const In* lower = pixel_at<In>(from, pixel_index(from, line / to.height, row.second, 0));
-    Out* out = pixel_at<Out>(to, Size{line} * to.width);
-    for (int x = 0; x < to.width; ++x, out += to.pitch) {
-      const hs_blend column = call_.columns[x];
-      const Size left = Size{column.first} * from.pitch, right = Size{column.second} * from.pitch;
-      if (sizeof(In) == sizeof(Out) && row.weight == 0 && column.weight == 0) {
-        __builtin_memcpy(out, upper + left, to.channels * sizeof(Out));
-        continue;
-      }
-      for (int c = 0; c < to.channels; c += kLanes) {
-        const Lanes lanes(to.channels - c);
-        // A weight of zero takes no part, or infinity would become NaN.
-        const auto across = [&](const In* pixels) HS_LAMBDA {
-          const Floats value = load(pixels + left + c, lanes);
-          if (column.weight == 0) return value;
-          return value * (1 - column.weight) + load(pixels + right + c, lanes) * column.weight;
-        };
-        const Floats value = across(upper);
-        store(out + c,
-              row.weight == 0 ? value : value * (1 - row.weight) + across(lower) * row.weight,
-              lanes);
-      }
+  void across(const In* line, Size pitch, Out* out) const {
+    const hs_tap* taps = call_.columns;
+    for (int x = 0; x < call_.output.width; ++x, taps += call_.column_taps)
+      blend(line, pitch, taps, call_.column_taps, out + Size{x} * call_.output.pitch);
+  }
+
+  template <class In, class Out>
+  HS_INLINE void blend(const In* first, Size step, const hs_tap* taps, int count, Out* out) const {
+    const int channels = call_.input.channels;
+    if (sizeof(In) == sizeof(Out) && count == 1 && taps->weight == 1) {
+      return void(__builtin_memcpy(out, first + taps->source * step, channels * sizeof(Out)));
+    }
+    for (int c = 0; c < channels; c += kLanes) {
+      const Lanes lanes(channels - c);
+      Floats sum = {};
+      // A weight of zero takes no part, or infinity would become NaN.
+      for (const hs_tap* tap = taps; tap < taps + count && tap->weight != 0; ++tap)
+        sum += load(first + tap->source * step + c, lanes) * tap->weight;
+      store(out + c, sum, lanes);
     }
   }
 
   const hs_resample& call_;
+  Size padded_;
 };
 
 }  // namespace

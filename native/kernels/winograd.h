@@ -185,8 +185,8 @@ class WinogradConv {
         for (int lane = 0; lane < columns; lane += kLanes) {
           const float* p = strip + (y * kStrip + x) * kPanel + lane;
           store(strip + (y / 2 * kStrip + x / 2) * kPanel + lane,
-                larger(larger(load(p), load(p + right)),
-                       larger(load(p + down), load(p + down + right))));
+                maximum(maximum(load(p), load(p + right)),
+                        maximum(load(p + down), load(p + down + right))));
         }
       }
     }

@@ -181,9 +181,6 @@ class Writer {
   Size bytes_;
 };
 
-// Unlike the instruction, it passes on a NaN in either place.
-HS_INLINE Floats larger(Floats a, Floats b) { return a == a ? max(a, b) : a; }
-
 // One group of a grouped convolution, as a convolution of its own.
 inline hs_conv group_of(hs_conv conv, int group) {
   if (conv.groups == 1) return conv;

@@ -7,6 +7,7 @@ import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from operator import attrgetter, methodcaller
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -23,15 +24,20 @@ tree_leaves, tree_map_only = _pytree.tree_leaves, _pytree.tree_map_only
 # One kernel for a list of tensors.
 foreach_copy_, foreach_lerp_ = torch._foreach_copy_, torch._foreach_lerp_
 foreach_mul, foreach_mul_ = torch._foreach_mul, torch._foreach_mul_
-foreach_norm = torch._foreach_norm
+foreach_norm, foreach_add_ = torch._foreach_norm, torch._foreach_add_
 foreach_check_and_unscale_ = torch._amp_foreach_non_finite_check_and_unscale_
 
 # Operators, and the modes that intercept them.
 OpOverload = _ops.OpOverload
+OpOverloads = _ops.OpOverload | _ops.OpOverloadPacket
 HigherOrderOperator = _ops.HigherOrderOperator
 TorchDispatchMode = _python_dispatch.TorchDispatchMode
 no_torch_function, no_torch_dispatch = _C.DisableTorchFunction, _C._DisableTorchDispatch
 no_dispatch_modes = _python_dispatch._disable_current_modes
+function_modes, dispatch_depth = (
+    torch.overrides._get_current_function_mode_stack,
+    _C._len_torch_dispatch_stack,
+)
 schema_of: Callable[[Any], Any] = attrgetter("_schema")
 TO_COPY, UNSAFE_VIEW = torch.ops.aten._to_copy.default, torch.ops.aten._unsafe_view.default
 
@@ -55,6 +61,8 @@ forward_hooks_of: Callable[[nn.Module], Hooks] = attrgetter(*_FORWARD)
 hooks_of: Callable[[nn.Module], Hooks] = attrgetter(*_HOOKS)
 GLOBAL_HOOKS: Hooks = tuple(getattr(registry, f"_global{name}") for name in _HOOKS)
 GLOBAL_FORWARD_HOOKS = GLOBAL_HOOKS[:2]
+MODULE_CALL = ("_wrapped_call_impl", "_call_impl", "inner", "__getattr__")
+"""The methods of `nn.Module` that lie between a call and `forward`, and that find its tensors."""
 dict_version = _C._dynamo.guards.dict_version
 """A number that changes whenever a dictionary does."""
 active_ddp = nn.parallel.DistributedDataParallel._get_active_ddp_module
@@ -127,6 +135,12 @@ def saved_tensor_hooks() -> Any:
 def replace_saved_tensor_hooks(pack: Callable[..., Any], unpack: Callable[..., Any]) -> None:
     _C._autograd._pop_saved_tensors_default_hooks()
     _C._autograd._push_saved_tensors_default_hooks(pack, unpack)
+
+
+def seen_through(function: Any) -> Any:
+    """A copy of one of `nn.functional` that a mode is not offered as a whole, but call by call."""
+    names = function.__globals__ | {"has_torch_function": lambda _: False}
+    return FunctionType(function.__code__, names, None, function.__defaults__)
 
 
 def is_vmapped(x: Tensor) -> bool:
@@ -222,3 +236,15 @@ def save_tf32_flags() -> Callable[[], None]:
                 _set(*flag, value)
 
     return restore
+
+
+def all_parameters(model: nn.Module) -> list[nn.Parameter]:
+    """As `parameters()` in another order, and quicker, since it makes no names."""
+    modules, seen = [model], {model}
+    for module in modules:
+        for child in module._modules.values():
+            if child is not None and child not in seen:
+                seen.add(child)
+                modules.append(child)
+    found = (each for module in modules for each in module._parameters.values())
+    return [*{id(each): each for each in found if each is not None}.values()]

@@ -80,6 +80,8 @@ def assert_same_gradients(model, loss, precision):
 @pytest.mark.parametrize("name", CODES)
 def test_a_users_own_code_is_fused_and_the_plan_says_how(name, precision):
     code, fused = CODES[name]
+    if precision == "auto" and name != "checkpointed":
+        fused = "in a native program"
     x = torch.randn(4, 3, 24, 24)
     plan = assert_same_gradients(Stage(code), lambda model: model(x).square().mean(), precision)
     assert plan["norm"].fused == fused

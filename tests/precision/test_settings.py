@@ -93,7 +93,7 @@ def test_auto_trains_a_wide_linear_layer_in_int16(rows, first, int16_kernels):
     model = torch.nn.Sequential(torch.nn.Linear(800, 500), torch.nn.Linear(500, 10))
     runtime = install(model, "auto", training=True)
     model(torch.randn(rows, 800))
-    assert [layer.kernel for layer in runtime.plan.layers if layer.kernel] == [first, "fp32"]
+    assert [layer.kernel for layer in runtime.plan.layers if layer.kernel] == [first, first]
 
 
 def test_auto_casts_once_on_leaving_16_bits(convnet, batch, trace, monkeypatch, int16_kernels):

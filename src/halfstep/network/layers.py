@@ -13,6 +13,7 @@ from halfstep.kernels.cpu import fused_bn_act
 from halfstep.kernels.cpu.pool import Pooling
 from halfstep.network.activations import activate
 from halfstep.network.operations import IN_TRAINING, REFERENCE, blur, pool
+from halfstep.tracing.tracer import counted_batch_norm
 
 
 class NodeModule(nn.Module):
@@ -166,17 +167,13 @@ class CountedBatchNorm(NodeModule):
         if op.statistics == "stored" or (op.statistics is None and not self.training):
             stored = (norm.running_mean, norm.running_var)
             return F.batch_norm(x, *stored, norm.weight, norm.bias, eps=op.eps)
-        # At momentum 1 these become the batch's own. The true momentum is a tensor on the device,
-        # and reading it would make the step wait. `F.batch_norm` refuses a batch of one value.
-        mean, variance = torch.zeros_like(norm.running_mean), torch.zeros_like(norm.running_var)
-        cudnn = torch.backends.cudnn.enabled
-        y = torch.batch_norm(x, norm.weight, norm.bias, mean, variance, True, 1.0, op.eps, cudnn)
-        if self.training:
-            share = 1 / norm.count.mul_(op.decay).add_(1)
-            norm.running_mean.lerp_(mean, share)
-            single = x.numel() == x.shape[1]
-            norm.running_var.lerp_(torch.zeros_like(mean) if single else variance, share)
-        return y
+        if not self.training:  # `F.batch_norm` refuses a batch of one value.
+            cudnn = torch.backends.cudnn.enabled
+            return torch.batch_norm(x, norm.weight, norm.bias, None, None, True, 0.0, op.eps, cudnn)
+        # The momentum stays a tensor on the device, since reading it would make the step wait.
+        share = 1 / norm.count.mul_(op.decay).add_(1)
+        statistics = (norm.running_mean, norm.running_var)
+        return counted_batch_norm(x, *statistics, norm.weight, norm.bias, share, op.eps)
 
 
 class _Statistics(nn.Module):

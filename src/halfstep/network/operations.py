@@ -206,11 +206,11 @@ def dropout(op: ops.Dropout, x: Tensor) -> Tensor:
     dropped = round(op.probability * levels)
     if not x.is_cpu or torch.compiler.is_compiling() or not 0 < dropped < levels:
         return F.dropout(x, op.probability)
-    gains = torch.empty_like(x)
+    order = sorted(range(x.dim()), key=lambda axis: -x.stride()[axis])
     bits = x.new_empty(-(-x.numel() // 4), dtype=torch.int64).random_(-(1 << 63), None)
-    draws = bits.view(torch.int16).as_strided(gains.shape, gains.stride())
-    gains.copy_((draws >= dropped - levels // 2).view(torch.uint8))
-    return x * gains.mul_(levels / (levels - dropped))
+    kept = (bits.view(torch.int16)[: x.numel()] >= dropped - levels // 2).view(torch.uint8)
+    gains = kept.to(x.dtype).mul_(levels / (levels - dropped))
+    return x * gains.view([x.shape[axis] for axis in order]).movedim([*range(x.dim())], order)
 
 
 def eltwise(op: ops.Eltwise, *inputs: Tensor) -> Tensor:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
@@ -17,7 +17,7 @@ from halfstep.precision.context import StepState, stepping
 from halfstep.precision.layers import find_layers, walk
 from halfstep.precision.loss_scale import LossScale
 from halfstep.precision.observer import Observer, Side
-from halfstep.precision.plan import LayerPlan, Plan, Role
+from halfstep.precision.plan import TRACED, LayerPlan, Plan, Role
 from halfstep.precision.planner import kernel_for, make_plan
 from halfstep.precision.probe import floats_in
 from halfstep.precision.runtime import Runtime, runtime_of
@@ -25,6 +25,7 @@ from halfstep.precision.snapshot import Snapshot
 from halfstep.precision.storage import DTYPES, Storage, each_tensor
 from halfstep.precision.text import columns, label, mention
 from halfstep.precision.tf32 import tf32
+from halfstep.precision.traced_modules import in_programs
 from halfstep.precision.wrappers import device_of, unwrap
 
 _ROUNDS_TO_ZERO = 2.0**-25
@@ -161,21 +162,29 @@ def examine(
         scale = runtime.loss_scale or _first_scale(runtime)
     snapshot = Snapshot(model.modules(), device)
 
-    def observe(plan: Plan) -> Observer:
-        planned = {x.name: Storage.of(x.resolved) for x in plan.layers}
-        observer = Observer(model, layers, planned, batch)
+    def run(plan: Plan, watching: AbstractContextManager[None]) -> None:
         flags = tf32(plan.tf32) if runtime and device.type == "cuda" else nullcontext()
         try:
-            with flags, torch.enable_grad(), stepping(StepState(bare=True)), observer.watching():
+            with flags, torch.enable_grad(), stepping(StepState(bare=True)), watching:
                 _both_passes(model, inputs, loss, scale)
         finally:
             snapshot.restore()
+
+    def observe(plan: Plan) -> Observer:
+        planned = {x.name: Storage.of(x.resolved) for x in plan.layers}
+        observer = Observer(model, layers, planned, batch)
+        run(plan, observer.watching())
         return observer
 
     if runtime is None:
-        seen = reference = observe(plan)
+        seen, native = observe(plan), {}
+        reference = seen
     else:
+        native = in_programs(runtime.traces.values()) if batch else {}
         with runtime.trying(plan):
+            if runtime.traces_modules and not native:  # A watched pass is never traced.
+                run(plan, nullcontext())
+                native = in_programs(runtime.traces.values())
             seen = reference = observe(replace(plan, layers=tuple(runtime.kernels.values())))
             plan = runtime.plan  # With what `auto` chose for these inputs.
             if not plan.plain:
@@ -186,7 +195,16 @@ def examine(
         _row(each, layers[each.name][1], seen, reference, capabilities, plan.open)
         for each in plan.layers
     )
-    return Audit(str(plan.policy), plan.device, scale, tuple(rows))
+    found = (_as_in_program(row, *native[row.name]) if row.name in native else row for row in rows)
+    return Audit(str(plan.policy), plan.device, scale, tuple(found))
+
+
+def _as_in_program(row: LayerAudit, type: str, kernels: list[tuple[str, str]]) -> LayerAudit:
+    ahead, back = (tuple(dict.fromkeys(each[side] for each in kernels)) for side in range(2))
+    extent = row.forward.range
+    headroom = torch.finfo(DTYPES[type]).max / extent.peak if extent else None
+    forward, backward = Observed(type, ahead, headroom, extent), replace(row.backward, kernels=back)
+    return replace(row, forward=forward, backward=backward, differs=False, reason=TRACED)
 
 
 def _first_scale(runtime: Runtime) -> float:

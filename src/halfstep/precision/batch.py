@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from halfstep.errors import HalfstepError
+from halfstep.kernels.cpu.finite import surely_finite
 from halfstep.precision.boundary import BypassError
 from halfstep.precision.context import StepState, stepping
 from halfstep.precision.nan_check import check_and_multiply, gradients_of, guard_suspended, peaks_of
@@ -168,9 +169,11 @@ class Batch:
         forward, backward, mean, peak = flags.unbind()
         mean.copy_(loss)
         one = torch.ones_like(mean)
-        check_and_multiply(self.scope.snapshot.statistics(), forward, one)
+        if not surely_finite(statistics := self.scope.snapshot.statistics()):
+            check_and_multiply(statistics, forward, one)
         if self.masters:
-            check_and_multiply(own, backward, one / self.carried(scale))
+            if self.carried(scale) != 1 or not surely_finite(own):
+                check_and_multiply(own, backward, one / self.carried(scale))
         elif narrow := [each for each in own if each.dtype.itemsize == 2] or own:
             peak.copy_(peaks_of(narrow).amax())
         check_and_multiply(others if self.masters else own + others, backward, one)

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from halfstep.errors import warn
+from halfstep.kernels.cpu.finite import surely_finite
 from halfstep.precision.boundary import behind_boundary
 from halfstep.precision.context import Variant, is_checkpoint
 from halfstep.precision.diagnosis import culprit, promotion
@@ -110,7 +111,8 @@ def _is_finite(forward: ForwardPass, result: Any) -> bool:
         extremes.append(each.detach().amax())
         if not forward.runtime.masks:
             extremes.append(each.detach().amin())
-    if forward.snapshot and (statistics := forward.snapshot.statistics(in_training=True)):
+    statistics = forward.snapshot.statistics(in_training=True) if forward.snapshot else []
+    if statistics and not surely_finite(statistics):
         extremes += foreach_norm(statistics, torch.inf)
     device = forward.runtime.device
     return not extremes or bool(torch.stack([x.to(device) for x in extremes]).isfinite().all())

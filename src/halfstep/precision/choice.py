@@ -105,7 +105,7 @@ class AutoChoice:
         self._first |= first and not context.recomputing
         due = first or (not slower and self._round != self.schedule.round)
         if due and self.schedule.training and not context.recomputing and not _is_recorded(x):
-            found = _loss_in(x, weight, bias, window, self.on_cpu, self.stores_fp16)
+            found = loss_in(x, weight, bias, window, self.on_cpu, self.stores_fp16)
             if first and found != self.loses:
                 self.schedule.round += 1
             self.loses, self._round = found, self.schedule.round
@@ -121,16 +121,21 @@ class AutoChoice:
             x = None
         due = self._first or self._gradient_round != self.schedule.round
         if due and (x is not None or weight is not None):
-            squares, growths = _pixels_of(grad) ** 2, []
-            if weight is not None:
-                gains = _on_host(weight[:, :_FILTERS].double().square().flatten(1).sum(1))
-                growths.append(_growth(squares.mean(0), gains))
-            if x is not None:
-                growths.append(_growth(squares.mean(1), (_pixels_of(x, grad) ** 2).mean(1)))
-            loses = any(each > _WORST for each in growths)
+            loses = gradient_loses(grad, x, weight)
             self.schedule.round += self._first and loses != self.loses_gradient
             self.loses_gradient, self._gradient_round = loses, self.schedule.round
         return not self.loses_gradient
+
+
+def gradient_loses(grad: Tensor, x: Tensor | None, weight: Tensor | None) -> bool:
+    """Whether int16 would blur the weights' gradient, from `x`, or the input's, from `weight`."""
+    squares, growths = pixels_of(grad) ** 2, []
+    if weight is not None:
+        gains = _on_host(weight[:, :_FILTERS].double().square().flatten(1).sum(1))
+        growths.append(_growth(squares.mean(0), gains))
+    if x is not None:
+        growths.append(_growth(squares.mean(1), (pixels_of(x, grad) ** 2).mean(1)))
+    return any(each > _WORST for each in growths)
 
 
 @np.errstate(all="ignore")
@@ -151,7 +156,7 @@ def _on_host(x: Tensor) -> Array:
     return x.detach().to("cpu", torch.float64).numpy()
 
 
-def _pixels_of(x: Tensor, result: Tensor | None = None) -> Array:
+def pixels_of(x: Tensor, result: Tensor | None = None) -> Array:
     """Some from all over the batch, as rows of channels.
 
     With the `result` of a 2-D convolution, they are those under the pixels taken from that.
@@ -182,11 +187,11 @@ def _dwarfs_pixels(x: Tensor, pixels: Array) -> bool:
 
 @torch.no_grad()
 @np.errstate(all="ignore")
-def _loss_in(
+def loss_in(
     x: Tensor, weight: Tensor, bias: Tensor | None, window: Window, int16: bool, fp16: bool
 ) -> str:
     """What rounding would cost, by comparing its noise with how much the layer's result varies."""
-    if len(pixels := _pixels_of(x)) < _FEWEST_PIXELS:
+    if len(pixels := pixels_of(x)) < _FEWEST_PIXELS:
         return ""
     if window.transposed:
         gains, filters = weight.float().square().flatten(1).sum(1), weight.shape[1] * window.groups

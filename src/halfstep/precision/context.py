@@ -67,6 +67,8 @@ class Context:
 class _Current(threading.local):
     context: Context | None = None
     step: StepState | None = None
+    tracer: Any = None
+    """In the thread that records a trace."""
 
 
 class _Traced:

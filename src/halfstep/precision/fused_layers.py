@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from halfstep.kernels.cpu import fused_bn_act
 from halfstep.kernels.cpu.pool import Pooling
 from halfstep.precision.conv_matmul import per_axis
-from halfstep.precision.plan import Plan
+from halfstep.precision.plan import TRACED, Plan
 from halfstep.precision.probe import Layers
 
 Fuse = Callable[..., Tensor | None]
@@ -91,6 +91,6 @@ def noted(plan: Plan, layers: Layers) -> Plan:
         found = [
             fused_bn_act.last_fused.pop(each) for each in norms if each in fused_bn_act.last_fused
         ]
-        if (fused := str(found[0]) if found else "") != layer.fused:
+        if layer.fused != TRACED and (fused := str(found[0]) if found else "") != layer.fused:
             changed.append(replace(layer, fused=fused))
     return plan.with_layers(changed) if changed else plan

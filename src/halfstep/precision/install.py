@@ -19,6 +19,7 @@ from halfstep.precision.hooks import has_users_hook
 from halfstep.precision.layout import in_plain_layout, is_channels_last, make_contiguous
 from halfstep.precision.runtime import RUNTIME, PatchedModule, Runtime, restore, runtime_of
 from halfstep.precision.storage import TO_FP32, each_tensor, tensors_in
+from halfstep.precision.traced_modules import NOT_RUN, run_traced, while_tracing
 from halfstep.precision.wrappers import distributed_wrapper, unwrap
 from halfstep.torch_compat import autocast_depth, hooks_of, in_function_transform
 
@@ -51,6 +52,8 @@ def _enter(layer: PatchedModule, /, *args: Any, **kwargs: Any) -> Any:
     """The outermost call is usually the model's, but `model.encode` may call layers directly."""
     if torch.compiler.is_compiling():
         return _traced(layer, args, kwargs)
+    if current.tracer:
+        return while_tracing(current.tracer, layer, args, kwargs)
     context = current.context
     if context is None or context.runtime is not layer.runtime:
         return _outermost(layer, args, kwargs)
@@ -58,8 +61,14 @@ def _enter(layer: PatchedModule, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def _outermost(layer: PatchedModule, args: Any, kwargs: Any) -> Any:
-    runtime, forward = layer.runtime, ForwardPass(layer, args, kwargs)
-    if _is_transformed(args):
+    runtime, transformed = layer.runtime, _is_transformed(args)
+    if layer.may_be_traced and torch.is_grad_enabled() and not transformed:
+        result = run_traced(layer, args, kwargs, None, lambda: not runtime.change_in(layer.module))
+        if result is not NOT_RUN:
+            runtime.count_pass()
+            return result
+    forward = ForwardPass(layer, args, kwargs)
+    if transformed:
         return forward.run("fp32" if runtime.has_16_bit_weights else "plain")
     change = runtime.change_in(layer.module) if runtime.mixed and runtime.training else ""
     if change == "type":  # The user has cast the model since, and gets what was asked for.
@@ -87,9 +96,13 @@ def _inner(context: Context, layer: PatchedModule, args: Any, kwargs: Any) -> An
     context.skipped_gradients |= not torch.is_grad_enabled()
     if type(module) is nn.Dropout and module.training and module.p:
         args = each_tensor(lambda x: in_plain_layout(x, context, module.inplace), args)
-    result = layer.variants["fp32" if context.in_own_autocast() else context.variant](
-        *args, **kwargs
-    )
+    variant, result = "fp32" if context.in_own_autocast() else context.variant, NOT_RUN
+    # Between the layers of a loaded network lie FP16 tensors, and a loss scale.
+    between_fp32 = layer.may_be_traced and variant == "planned" and not layer.runtime.holds_fp16
+    if between_fp32 and torch.is_grad_enabled() and not context.recomputing:
+        result = run_traced(layer, args, kwargs, context)
+    if result is NOT_RUN:
+        result = layer.variants[variant](*args, **kwargs)
     _, after_forward, _, after_backward = hooks_of(module)
     if layer.runtime.planar or ((after_forward or after_backward) and has_users_hook(module)):
         for each in tensors_in(result):

@@ -10,8 +10,10 @@ import torch
 from torch import Tensor, nn
 
 from halfstep.errors import HalfstepError, warn
+from halfstep.kernels.cpu.finite import surely_finite
 from halfstep.torch_compat import (
     after_backward,
+    all_parameters,
     backward_id,
     foreach_check_and_unscale_,
     foreach_norm,
@@ -92,7 +94,7 @@ class GradientGuard:
         self._handles.clear()
 
     def _parameters(self) -> list[nn.Parameter]:
-        return [] if (model := self._model()) is None else [*model.parameters()]
+        return [] if (model := self._model()) is None else all_parameters(model)
 
     def _arrived(self, _: Tensor) -> None:
         if not _steps and self._pass != (now := backward_id()):
@@ -101,12 +103,9 @@ class GradientGuard:
 
     @torch.no_grad()
     def _check(self) -> None:
-        if not (gradients := gradients_of(self._parameters())):
+        if not (gradients := gradients_of(self._parameters())) or surely_finite(gradients):
             return
-        # On a CPU a sum is the fastest pass that only reads.
-        sums = [each.sum(dtype=torch.float32) for each in gradients if each.is_cpu]
-        summary = torch.stack(sums) if len(sums) == len(gradients) else peaks_of(gradients)
-        if not summary.isfinite().all():
+        if not peaks_of(gradients).isfinite().all():
             for each in self._parameters():
                 each.grad = None
             warn(

@@ -15,6 +15,8 @@ VERSION = 1
 INPUT = "input"
 """In place of a format: the layer keeps whichever one arrives."""
 FOLLOW = Settings.of(INPUT)
+TRACED = "in a native program"
+"""The fusion of a layer in a traced module."""
 
 Role = Literal["conv_or_linear", "stock", "code", "node", "exact"]
 """
@@ -52,7 +54,7 @@ class LayerPlan:
     pending: bool = False
     """The choice waits for the shape of the first input. Until then the layer runs in FP32."""
     fused: str = ""
-    """The operations that run as one with its batch norm. Known after the first step."""
+    """`TRACED`, or the operations that run as one with its batch norm. Known after a step."""
     algorithm: str = ""
     """Which of the int16 kernels it gets, where that is known and the same for every input."""
 
@@ -86,6 +88,8 @@ class Plan:
     layers: tuple[LayerPlan, ...]
     open: str = field(default="", compare=False)
     """Why the latest pass had FP32 tensors between its layers, if the plan has 16 bits there."""
+    untraced: str = field(default="", compare=False)
+    """The first module that `auto` could not run as a native program, and why."""
 
     def __getitem__(self, name: str) -> LayerPlan:
         return self._by_name[name]
@@ -139,6 +143,9 @@ class Plan:
         counts = Counter(layer.arithmetic for layer in self.layers if layer.kernel)
         kernels = ", ".join(f"{count} {each}" for each, count in counts.most_common()) or "none"
         note = self.open and f"; FP32 tensors between layers, since {self.open}"
+        if traced := sum(layer.fused == TRACED for layer in self.layers):
+            note += f"; {traced} of {len(self.layers)} layers in native programs"
+        note += self.untraced and f"; {self.untraced}"
         return f"{self.policy} on {self.device}; convolutions and matmuls: {kernels}{note}"
 
     def __str__(self) -> str:

@@ -18,6 +18,7 @@ from halfstep.precision import forwards, layers
 from halfstep.precision.capabilities import Capabilities, capabilities_of
 from halfstep.precision.choice import Choices
 from halfstep.precision.context import Variant
+from halfstep.precision.examination import Findings
 from halfstep.precision.forwards import Builder, Forward
 from halfstep.precision.loss_scale import AutomaticScale
 from halfstep.precision.nan_check import GradientGuard
@@ -27,7 +28,8 @@ from halfstep.precision.storage import DTYPES
 from halfstep.precision.text import mention
 from halfstep.precision.weights import retype_weights
 from halfstep.precision.wrappers import device_of, unwrap
-from halfstep.torch_compat import children_of
+from halfstep.torch_compat import children_of, hooks_of
+from halfstep.tracing.program import Memory
 
 RUNTIME = "_halfstep_runtime"
 _FUSES = "fuses"  # Tells a node that it may use the fused kernels.
@@ -46,6 +48,7 @@ class PatchedModule:
     variants: dict[Variant, Forward]
     returns_fp32: bool = False
     """The code around the layer runs in FP32, and is handed FP32."""
+    may_be_traced: bool = False
 
 
 class PatchedForward(partial[Any]):
@@ -119,7 +122,7 @@ class Runtime:
         self._guard: GradientGuard | None = None
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_guard": None}
+        return vars(self) | {"_guard": None, "traces": {}, "memory": Memory(), "_hooks": {}}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -164,6 +167,9 @@ class Runtime:
         self.masks = False
         """The model returns minus infinity on purpose."""
         self.checked: set[str] = set()
+        self.findings: dict[str, Findings] = {}
+        """For each module that is traced."""
+        self.memory, self._hooks = Memory(), dict[nn.Module, list[Any]]()
         self._children = {each: (*children_of(each).values(),) for each in self.model.modules()}
         self._inside: dict[nn.Module, list[nn.Module]] = {}
         self.use(plan)
@@ -173,12 +179,14 @@ class Runtime:
         for module, layer in self._patched.items():
             # The user may have wrapped a patch, and so go on calling it.
             layer.variants = dict.fromkeys(layer.variants, layer.variants["plain"])
+            layer.may_be_traced = False
             restore(module)
         self._patched, self.mixed = {}, False
         if self._guard is not None:
             self._guard.remove()
 
     def use(self, plan: Plan) -> None:
+        self.traces: dict[nn.Module, Any] = {}
         self.kernels = {layer.name: self._kernel_for(layer) for layer in plan.layers}
         automatic = [name for name, layer in self.kernels.items() if self._chooses(plan[name])]
         fixed = (self.kernels[x.name] for x in plan.layers if x.pending and x.name not in automatic)
@@ -197,16 +205,21 @@ class Runtime:
     @contextmanager
     def trying(self, plan: Plan) -> Iterator[None]:
         """Runs under another plan, then returns to the present one and to what it has learned."""
-        keys = ("choices", "exposed", "planar", "masks")
+        keys = ("choices", "exposed", "planar", "masks", "traces", "findings")
         before, learned = self.plan, {key: vars(self)[key] for key in keys}
-        self.choices = Choices(self.training, self.choices.on_cpu)
+        self.choices, self.findings = Choices(self.training, self.choices.on_cpu), {}
         self.use(plan)
         try:
             yield
         finally:
             vars(self).update(learned)
             self.use(before)
-            self.plan = before
+            self.plan, self.traces = before, learned["traces"]
+
+    @property
+    def traces_modules(self) -> bool:
+        on_kernels = self.training and self.choices.on_cpu and self.fuses
+        return on_kernels and self.plan.policy.base == "auto"
 
     def in_fp32(self) -> Plan:
         return self.plan.promoting([layer.name for layer in self.plan.layers], "promoted")
@@ -216,6 +229,14 @@ class Runtime:
         if module not in self._inside:
             self._inside[module] = [*module.modules()][1:]
         return self._inside[module]
+
+    def hooks_inside(self, module: nn.Module) -> list[Any]:
+        """The tables that hold those of the modules in it."""
+        if module not in self._hooks:
+            self._hooks[module] = [
+                table for each in self.inside(module) for table in hooks_of(each)
+            ]
+        return self._hooks[module]
 
     def change_in(self, module: nn.Module) -> str:
         """What has happened to this part of the model since it was planned, if anything."""
@@ -338,6 +359,9 @@ class Runtime:
                 part, layer.own, kind, planned, self.choices.layers.get(name)
             )
             layer.returns_fp32 = self.mixed and part is module and self._returns_to_fp32_code(name)
+            layer.may_be_traced = (
+                self.traces_modules and role in (None, "code") and bool(children_of(module))
+            )
             if not self.mixed and part is self.model:
                 layer.variants["planned"] = partial(forwards.in_fp32, layer.variants["plain"])
 

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from halfstep.fast_path import Mismatch, check_close
+from halfstep.precision.context import current
 from halfstep.precision.conv_matmul import IN_FP32, convolve
 from halfstep.precision.layers import convs_and_linears_in, padded
 from halfstep.precision.plan import LayerPlan
@@ -28,7 +29,12 @@ def checking(runtime: Runtime, enabled: bool = True) -> Iterator[dict[str, str]]
 
     def check(name: str, module: Any, args: tuple[Tensor, ...], output: Tensor) -> None:
         layer = runtime.kernels[name]
-        if module in checked or layer.kernel not in ("fp16", "bf16", "int16") or len(args) != 1:
+        if (
+            current.tracer
+            or module in checked
+            or layer.kernel not in ("fp16", "bf16", "int16")
+            or len(args) != 1
+        ):
             return
         checked.add(module)
         try:

@@ -8,10 +8,12 @@ import threading
 import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from copy import copy
 
 from torch import nn
 from torch.nn.modules.module import register_module_forward_pre_hook
 
+from halfstep.precision.examination import Findings
 from halfstep.precision.plan import LayerPlan, Plan
 from halfstep.precision.probe import Layers
 from halfstep.precision.runtime import Runtime, runtime_around
@@ -30,7 +32,7 @@ class StepScope:
         """By the prefix of their layers' names."""
         self.modules = [runtime.model]
         """The model, and the other modules that have weights or buffers."""
-        self._plans: dict[Runtime, Plan] = {}
+        self._plans: dict[Runtime, tuple[Plan, dict[str, Findings]]] = {}
 
     @property
     def scales_loss(self) -> bool:
@@ -72,11 +74,12 @@ class StepScope:
         return Snapshot([*self.runtime.model.modules(), *self.modules[1:]], self.runtime.device)
 
     def mark_plans(self) -> None:
-        self._plans = {runtime: runtime.plan for runtime in self.runtimes.values()}
+        self._plans = {runtime: _marked(runtime) for runtime in self.runtimes.values()}
 
     def restore_plans(self) -> None:
-        for runtime, plan in self._plans.items():
+        for runtime, (plan, findings) in self._plans.items():
             runtime.go_back_to(plan)
+            runtime.findings = findings
 
     @contextmanager
     def discovering(self) -> Iterator[None]:
@@ -105,7 +108,7 @@ class StepScope:
     def _add_plan(self, runtime: Runtime) -> None:
         kind = type(runtime.model).__name__
         prefix = f"{kind}:" if f"{kind}:" not in self.runtimes else f"{kind}{len(self.runtimes)}:"
-        self.runtimes[prefix], self._plans[runtime] = runtime, runtime.plan
+        self.runtimes[prefix], self._plans[runtime] = runtime, _marked(runtime)
 
     def _add(self, module: nn.Module) -> None:
         held = [*module.parameters(recurse=False), *module.buffers(recurse=False)]
@@ -113,3 +116,7 @@ class StepScope:
         if held and module not in self.modules and not any(map(nn.parameter.is_lazy, held)):
             self.modules.append(module)
             self.snapshot.include([module])
+
+
+def _marked(runtime: Runtime) -> tuple[Plan, dict[str, Findings]]:
+    return runtime.plan, {name: copy(each) for name, each in runtime.findings.items()}

@@ -20,6 +20,7 @@ from halfstep.optim.state import decode, encode, load_optimizer
 from halfstep.precision import fused_layers
 from halfstep.precision.batch import Batch, Closure, PassResult
 from halfstep.precision.diagnosis import Repair
+from halfstep.precision.examination import Findings
 from halfstep.precision.loss_scale import LossScale
 from halfstep.precision.nan_check import gradients_of
 from halfstep.precision.plan import Plan
@@ -121,6 +122,7 @@ class Stepper:
             "loss_scale": asdict(self._scale),
             "seed": self._seed,
             "updates": self._updates,
+            "findings": {name: asdict(each) for name, each in self._runtime.findings.items()},
             **{name: encode(part.state_dict()) for name, part in self._parts().items()},
         }
 
@@ -146,6 +148,8 @@ class Stepper:
         self._runtime.use(plan)
         if same_policy:
             self._scale = LossScale(**state["loss_scale"])
+            found = copy.deepcopy(state.get("findings", {}))
+            self._runtime.findings = {name: Findings(**each) for name, each in found.items()}
         else:
             warn(
                 f"the state was saved under another policy ({stored.policy}), so the run goes on "

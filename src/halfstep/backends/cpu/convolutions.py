@@ -7,14 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from halfstep.backends.cpu.assembler import image, pitch
 from halfstep.backends.cpu.packing import PackedConv, Tensors
-from halfstep.backends.cpu.site import CHANNELS_LAST, Site
-from halfstep.backends.cpu.views import FP32, Order, View
+from halfstep.backends.cpu.site import Site
 from halfstep.ir import arithmetic, ops
 from halfstep.ir.schedule import ScheduleStep
 from halfstep.kernels.native import abi
 from halfstep.kernels.native.abi import Algorithm, Operation
+from halfstep.kernels.native.assembler import image, pitch
+from halfstep.kernels.native.views import CHANNELS_LAST, FP32, Order, View
 
 
 def convolve(

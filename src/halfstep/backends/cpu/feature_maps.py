@@ -6,12 +6,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from halfstep.backends.cpu.assembler import image
-from halfstep.backends.cpu.site import CHANNELS_LAST, Site
-from halfstep.backends.cpu.views import View
+from halfstep.backends.cpu.site import Site
 from halfstep.ir import maps, ops, reshaping
 from halfstep.kernels.native import abi
 from halfstep.kernels.native.abi import Operation
+from halfstep.kernels.native.assembler import image
+from halfstep.kernels.native.views import CHANNELS_LAST, View
 
 
 def pool(op: ops.Pool, at: Site) -> View | None:
@@ -81,13 +81,9 @@ def _fill_around(at: Site, out: View, sides: Sequence[ops.Pair], value: float) -
 
 def _resample(at: Site, places: Sequence[ArrayLike]) -> View:
     """`places` has, for each row and then each column of the result, where it lies in the input."""
-    tables = []
-    for exact in map(np.asarray, places):
-        blends = np.empty(len(exact), abi.BLEND)
-        blends["first"], blends["second"] = np.floor(exact), np.ceil(exact)
-        blends["weight"] = exact - np.floor(exact)
-        tables.append(at.code.constant(blends, abi.BLEND).address)
-    x, out = at.code.as_rows(at.x, CHANNELS_LAST), at.result_in_rows(CHANNELS_LAST)
-    images = image(x, CHANNELS_LAST), image(out, CHANNELS_LAST)
-    at.code.emit(Operation.RESAMPLE, abi.Resample(*images, *tables))
-    return out
+    matrices = [
+        np.maximum(0, 1 - abs(np.asarray(exact)[:, None] - np.arange(size)))
+        for exact, size in zip(places, at.x.shape[2:], strict=True)
+    ]
+    x = at.code.as_rows(at.x, CHANNELS_LAST)
+    return at.code.resample(at.result_in_rows(CHANNELS_LAST), x, *matrices)

@@ -7,12 +7,12 @@ from typing import Any
 from halfstep.backends.cpu import feature_maps
 from halfstep.backends.cpu.placement import cut
 from halfstep.backends.cpu.site import Site
-from halfstep.backends.cpu.views import View
 from halfstep.ir import arithmetic, maps, ops, reshaping
 from halfstep.ir.folding import factor_and_shift
 from halfstep.ir.graph import Op
 from halfstep.kernels.native import abi
 from halfstep.kernels.native.abi import Function, Operation
+from halfstep.kernels.native.views import View
 
 
 def _concatenate(op: ops.Concat, at: Site) -> View:

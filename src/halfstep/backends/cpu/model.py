@@ -13,13 +13,13 @@ from halfstep.backends.cpu import fusable
 from halfstep.backends.cpu.lowering import VIEWS
 from halfstep.backends.cpu.packing import PackedConv, native_geometries, pack_weights
 from halfstep.backends.cpu.program import Array, CpuProgram, PackedModel, Visit
-from halfstep.backends.cpu.views import FP32
 from halfstep.ir import arithmetic, fusion, ops
 from halfstep.ir.graph import Graph, Node, Op
 from halfstep.ir.opaque import Opaque
 from halfstep.ir.schedule import Schedule, schedule
 from halfstep.kernels.native import library
 from halfstep.kernels.native.algorithms import NAMES
+from halfstep.kernels.native.views import FP32
 
 _IDLE_FORMS = 4
 # A larger arena is kept only for a shape that keeps coming: three times in the last eight passes.

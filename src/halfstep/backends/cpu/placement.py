@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from halfstep.backends.cpu.assembler import Assembler
-from halfstep.backends.cpu.views import Order, View, inverse
 from halfstep.ir import ops, reshaping
 from halfstep.ir.graph import Op, Shape
 from halfstep.ir.schedule import ScheduleStep
+from halfstep.kernels.native.assembler import Assembler
+from halfstep.kernels.native.views import Order, View, inverse
 
 
 def cut(op: Op, shape: Shape) -> tuple[int, range] | None:

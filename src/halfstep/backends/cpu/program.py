@@ -9,18 +9,18 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from halfstep.backends.cpu.arena import allocate, buffer_and_offset, virtual_pointers
-from halfstep.backends.cpu.assembler import Assembler, Call
 from halfstep.backends.cpu.convolutions import convolve
 from halfstep.backends.cpu.lowering import NATIVE
 from halfstep.backends.cpu.packing import PackedConv
 from halfstep.backends.cpu.placement import Placement
-from halfstep.backends.cpu.site import CHANNELS_LAST, Site
-from halfstep.backends.cpu.views import View
+from halfstep.backends.cpu.site import Site
 from halfstep.ir.graph import Graph, Shape, ShapeError, describe
 from halfstep.ir.schedule import Schedule
 from halfstep.kernels.native import library
+from halfstep.kernels.native.arena import allocate, buffer_and_offset, virtual_pointers
+from halfstep.kernels.native.assembler import Assembler, Call
 from halfstep.kernels.native.pages import empty_bytes
+from halfstep.kernels.native.views import CHANNELS_LAST, View
 
 Array = NDArray[Any]
 Visit = Callable[[str, Array], object]

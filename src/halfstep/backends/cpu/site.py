@@ -7,16 +7,14 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from halfstep.backends.cpu.assembler import SHORT, Assembler, pitch
 from halfstep.backends.cpu.placement import Placement
-from halfstep.backends.cpu.views import Order, View, simplified
 from halfstep.ir.graph import Shape
 from halfstep.ir.ops import LINEAR, activation_of
 from halfstep.ir.schedule import ScheduleStep
 from halfstep.kernels.native import abi
 from halfstep.kernels.native.abi import Function
-
-CHANNELS_LAST = (0, 2, 3, 1)
+from halfstep.kernels.native.assembler import SHORT, Assembler, pitch
+from halfstep.kernels.native.views import Order, View, simplified
 
 
 @dataclass(frozen=True)

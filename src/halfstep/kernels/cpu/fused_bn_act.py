@@ -34,6 +34,11 @@ _PLAIN: dict[str, Callable[[Tensor], Tensor]] = {
     "logistic": torch.sigmoid,
     "swish": F.silu,
     "mish": F.mish,
+    "hardswish": F.hardswish,
+    "hardsigmoid": F.hardsigmoid,
+    "tanh": torch.tanh,
+    "gelu": partial(F.gelu, approximate="tanh"),
+    "gelu_erf": F.gelu,
 }
 
 

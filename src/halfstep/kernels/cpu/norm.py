@@ -5,7 +5,6 @@ beside FP32 results or gradients is the standardized `copy` that the forward pas
 """
 
 from collections.abc import Sequence
-from ctypes import pointer
 from typing import Any
 
 import torch
@@ -93,7 +92,7 @@ def _backward(
     write = abi.Norm.from_buffer_copy(reduce)
     write.input, write.output = memory.image(full), memory.image(result)
     if choices is not None:
-        write.pool = pointer(Pooling.of(pooling).call(write.input, write.gradient, choices))
+        write.pool = Pooling.of(pooling).call(write.input, write.gradient, choices)
     library.Steps([(Operation.NORM_SUMS, reduce), (Operation.NORM_BACKWARD, write)])()
     return result, sums
 

@@ -7,11 +7,11 @@ import numpy as np
 
 from halfstep.kernels.geometry import Geometry
 
-VERSION = 9
+VERSION = 10
 RANK = 6
 FLOAT32, FLOAT16 = 0, 1
 TYPES = {np.dtype(np.float32): FLOAT32, np.dtype(np.float16): FLOAT16}
-BLEND = np.dtype([("first", np.int32), ("second", np.int32), ("weight", np.float32)])
+TAP = np.dtype([("source", np.int32), ("weight", np.float32)])
 FUNCTIONS = (
     *("linear", "leaky", "relu6", "logistic", "swish", "mish"),
     *("hardswish", "hardsigmoid", "tanh", "gelu", "gelu_erf"),
@@ -56,6 +56,11 @@ class Operation(IntEnum):
     BOTTLENECK = auto()
     SAVE = auto()
     RELU_BACKWARD = auto()
+    ATTENTION_GRAD = auto()
+    CHANNEL_SUMS = auto()
+    LAYER_NORM_GRAD = auto()
+    RUNNING_STATISTICS = auto()
+    FINITE = auto()
 
 
 class Function(IntEnum):
@@ -70,6 +75,7 @@ class Function(IntEnum):
     MIN = auto()
     PRELU = auto()
     POWER = auto()
+    CHAIN = auto()
     ABS = auto()
     SQRT = auto()
     EXP = auto()
@@ -136,7 +142,11 @@ class Pool(Structure):
 
 
 class Resample(Structure):
-    _fields_ = (*_fields(Image, "input output"), *_fields(c_void_p, "rows columns"))
+    _fields_ = (
+        *_fields(Image, "input output"),
+        *_fields(c_void_p, "rows columns"),
+        *_fields(c_int32, "row_taps column_taps"),
+    )
 
 
 class Norm(Structure):
@@ -145,9 +155,11 @@ class Norm(Structure):
         *_fields(c_void_p, "weight bias mean variance weight_grad bias_grad"),
         ("eps", c_float),
         ("activation", Activation),
-        ("pool", POINTER(Pool)),
+        ("pool", Pool),
         ("copy", Image),
-        ("standardized", c_int32),
+        *_fields(c_int32, "standardized fixed group"),
+        ("residual", Image),
+        ("after", Activation),
     )
 
 
@@ -199,6 +211,34 @@ class MatMul(Structure):
 
 class Attention(Structure):
     _fields_ = (*_fields(Tensor, "query key value mask output"), ("scale", c_float))
+
+
+class AttentionGrad(Structure):
+    _fields_ = (("attention", Attention), *_fields(Tensor, "query key value"))
+
+
+class ChannelSums(Structure):
+    _fields_ = (*_fields(Image, "input factor"), ("result", c_void_p), ("scale", c_float))
+
+
+class LayerNormGrad(Structure):
+    _fields_ = (
+        *_fields(Image, "input gradient addend output"),
+        *_fields(c_void_p, "weight sums"),
+        ("eps", c_float),
+    )
+
+
+class RunningStatistics(Structure):
+    _fields_ = (
+        *_fields(c_void_p, "running_mean running_variance mean variance momentum"),
+        ("channels", c_int32),
+        ("unbiasing", c_float),
+    )
+
+
+class Finite(Structure):
+    _fields_ = (*_fields(c_void_p, "tensors sizes found"), ("count", c_int32))
 
 
 class Step(Structure):

@@ -170,11 +170,17 @@ def float_kernel_name(g: Geometry) -> str:
     return NAMES[algorithm] if (algorithm := _float_algorithm(g)) else ""
 
 
+def slower_in_a_program(g: Geometry) -> str | None:
+    """Why PyTorch's FP32 kernel would win even where a native call costs no Python, or None."""
+    narrow = g.groups > 1 and min(g.channels, g.filters) // g.groups < 16
+    return "its groups are too narrow to fill a vector" if narrow and not _is_depthwise(g) else None
+
+
 def slower_than_fp32(g: Geometry, input_shape: InputShape, training: bool) -> str | None:
     """Why PyTorch's FP32 kernel would beat a call of `conv2d`, or None."""
-    channels, filters = g.channels // g.groups, g.filters // g.groups
-    if g.groups > 1 and not _is_depthwise(g) and min(channels, filters) < 16:
-        return "its groups are too narrow to fill a vector"
+    if reason := slower_in_a_program(g):
+        return reason
+    channels = g.channels // g.groups
     pixels = input_shape[0] * prod(g.output_size(*input_shape[2:]))
     # A wide linear layer gains sooner: its FP32 products are BLAS calls, not oneDNN's.
     wide = training and prod(input_shape[2:]) == 1 and channels * g.filters >= 250_000

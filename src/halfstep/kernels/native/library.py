@@ -208,6 +208,17 @@ def run(operation: abi.Operation, arguments: Structure) -> None:
     _run(_code(None), abi.Step(operation, ctypes.addressof(arguments)), 1)
 
 
+def run_at(address: int, count: int) -> None:
+    """Steps that the caller has laid out in memory."""
+    if count:
+        _run(_code(None), abi.Step.from_address(address), count)
+
+
+def overflowed() -> bool:
+    """Whether this thread or its workers have overflowed a float since the last call."""
+    return bool(handle().hs_overflowed(threads()))
+
+
 def pack(
     weight: NDArray[Any],
     g: Geometry,

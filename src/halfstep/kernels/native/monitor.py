@@ -78,11 +78,6 @@ def _layout(x: NDArray[np.float32]) -> tuple[abi.Monitor, NDArray[np.float32]]:
     return abi.Monitor(samples, runs, pixels, interleaved, 0, found.ctypes.data), found
 
 
-def _overflowed() -> bool:
-    """Whether this thread or its OpenMP workers have overflowed a float since the last call."""
-    return bool(library.handle().hs_overflowed(library.threads()))
-
-
 def note_overflow(found: bool) -> None:
     """For one that has not raised the flag."""
     _thread.overflowed |= found
@@ -98,14 +93,14 @@ def watched(work: Callable[..., T], *args: Any) -> tuple[T, bool]:
 
 def counted(work: Callable[..., T], *args: Any) -> T:
     """For 16-bit work in the middle of what is excused."""
-    _overflowed()
+    library.overflowed()
     result = work(*args)
-    _thread.overflowed |= _overflowed()
+    _thread.overflowed |= library.overflowed()
     return result
 
 
 def excused(work: Callable[..., T], *args: Any, **kwargs: Any) -> T:
-    _thread.overflowed |= _overflowed()
+    _thread.overflowed |= library.overflowed()
     result = work(*args, **kwargs)
-    _overflowed()
+    library.overflowed()
     return result

@@ -6,6 +6,10 @@ Calls are made before that is known, with virtual addresses: a buffer's number a
 from collections.abc import Iterator, Mapping
 from ctypes import Structure, c_uint64, c_void_p
 from functools import cache
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
 
 _VIRTUAL, _OFFSET_BITS = 1 << 63, 40
 _ALIGNMENT = 64
@@ -20,19 +24,27 @@ def buffer_and_offset(address: int) -> tuple[int, int] | None:
     return divmod(address - _VIRTUAL, 1 << _OFFSET_BITS) if address >= _VIRTUAL else None
 
 
+def virtual_parts(addresses: NDArray[np.uint64]) -> tuple[NDArray[Any], ...]:
+    """Which are virtual, and for those their buffers and offsets."""
+    return addresses >= _VIRTUAL, *np.divmod(
+        addresses % np.uint64(_VIRTUAL), np.uint64(1 << _OFFSET_BITS)
+    )
+
+
 def virtual_pointers(call: Structure) -> Iterator[tuple[c_uint64, int, int]]:
     """Each field of `call` that has a virtual address, with its buffer and offset."""
-    for place in _pointer_places(type(call)):
+    for place in pointer_places(type(call)):
         field = c_uint64.from_buffer(call, place)
         if found := buffer_and_offset(field.value):
             yield field, *found
 
 
 @cache
-def _pointer_places(kind: type[Structure]) -> list[int]:
+def pointer_places(kind: type[Structure]) -> list[int]:
+    """In bytes."""
     places = []
     for name, member, *_ in kind._fields_:
-        inner = _pointer_places(member) if issubclass(member, Structure) else []
+        inner = pointer_places(member) if issubclass(member, Structure) else []
         places += [getattr(kind, name).offset + at for at in ([0] if member is c_void_p else inner)]
     return places
 

@@ -8,11 +8,18 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from halfstep.backends.cpu.arena import virtual_address
-from halfstep.backends.cpu.views import FP32, Order, View, order_after_reshape, simplified
 from halfstep.ir.graph import Shape
 from halfstep.kernels.native import abi
 from halfstep.kernels.native.abi import Function, Operation
+from halfstep.kernels.native.arena import virtual_address
+from halfstep.kernels.native.views import (
+    CHANNELS_LAST,
+    FP32,
+    Order,
+    View,
+    order_after_reshape,
+    simplified,
+)
 
 Call = tuple[Operation, Structure]
 
@@ -33,6 +40,11 @@ class Assembler:
 
     def emit(self, operation: Operation, arguments: Structure) -> None:
         self._calls.append((operation, arguments))
+
+    @property
+    def time(self) -> int:
+        """The number that the next call will have."""
+        return len(self._calls)
 
     def take_calls(self) -> list[Call]:
         calls, self._calls = self._calls, []
@@ -109,6 +121,22 @@ class Assembler:
         }
         call = abi.Reduce(function=function, scale=1 / count if mean else 1)
         self.emit_columns(Operation.REDUCE, call, views, len(kept))
+        return out
+
+    def resample(self, out: View, x: View, rows: NDArray[Any], columns: NDArray[Any]) -> View:
+        """out = rows @ x @ columns.T, for maps that have a channels-last `pitch`."""
+        tables = []
+        for matrix in (rows, columns):
+            most = max(1, np.count_nonzero(matrix, 1).max())
+            sources = np.argsort(matrix == 0, 1, kind="stable")[:, :most]
+            taps = np.empty(sources.shape, abi.TAP)
+            taps["source"], taps["weight"] = sources, np.take_along_axis(matrix, sources, 1)
+            tables.append(self.constant(taps, abi.TAP))
+        call = abi.Resample(image(x, CHANNELS_LAST), image(out, CHANNELS_LAST))
+        (call.rows, call.row_taps), (call.columns, call.column_taps) = (
+            (table.address, table.shape[1]) for table in tables
+        )
+        self.emit(Operation.RESAMPLE, call)
         return out
 
     def emit_columns(

@@ -13,7 +13,9 @@ from halfstep.ir.graph import Shape, ShapeError, describe
 Order = tuple[int, ...]
 """Axes, from the one with the largest stride to the contiguous one."""
 
-FP32 = np.dtype(np.float32)
+CHANNELS_LAST = (0, 2, 3, 1)
+FP32: np.dtype[Any] = np.dtype(np.float32)
+FP16: np.dtype[Any] = np.dtype(np.float16)
 
 
 class View(NamedTuple):

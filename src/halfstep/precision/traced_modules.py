@@ -1,0 +1,282 @@
+"""Under `auto` on a CPU, a module that can be traced trains as native programs.
+
+One that cannot be runs its own code, and each of its children is tried in turn.
+"""
+
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from functools import partial
+from operator import attrgetter
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from halfstep.fast_path import relative_error
+from halfstep.policy import FP32, PRESETS
+from halfstep.precision.context import Context, current, is_checkpoint
+from halfstep.precision.examination import FAR_APART, Examiner, Findings
+from halfstep.precision.hooks import is_ours, is_watched
+from halfstep.precision.layout import in_plain_layout
+from halfstep.precision.plan import TRACED
+from halfstep.precision.runtime import PatchedModule, Runtime
+from halfstep.precision.text import mention
+from halfstep.torch_compat import (
+    dispatch_depth,
+    function_modes,
+    in_backward,
+    no_torch_function,
+    saved_tensor_hooks,
+    tree_flatten,
+)
+from halfstep.tracing.layers import Conv
+from halfstep.tracing.purity import SCALARS, Untraceable
+from halfstep.tracing.recognition import recognise
+from halfstep.tracing.schedule import Schedule, Watching
+from halfstep.tracing.trace import Trace
+from halfstep.tracing.tracer import Tracer
+
+NOT_RUN: Any = object()
+
+_MOST_TRACES, _PASSES_PER_TRACE = 24, 64
+"""Kept for one module. A trace takes as long as a few steps, so later ones must be earned."""
+_FREE_TRACES = 6
+_TOLERANCE = 0.25
+"""A deep untrained network amplifies rounding. A faulty kernel is off by the values themselves."""
+_AUTO = PRESETS["auto"]
+_FORM = attrgetter("shape", "dtype", "requires_grad", "is_cpu")
+
+
+class _Traced:
+    """A trace, and its schedule for the present findings."""
+
+    def __init__(self, trace: Trace, runtime: Runtime) -> None:
+        self.trace, self._held = trace, [*trace.held.values()]
+        self._forms = _forms(self._held)
+        asked = {
+            call: runtime.plan[call.layer] for call in trace.calls if call.layer in runtime.kernels
+        }
+        if any(layer.asked not in (_AUTO, FP32) for layer in asked.values()):
+            raise Untraceable("a rule sets a layer's precision")
+        left = {call for call, layer in asked.items() if layer.promoted or layer.asked == FP32}
+        self.ops = {
+            call: op for call in trace.calls if call not in left and (op := recognise(call))
+        }
+        self.examiner, self.checked = Examiner(trace, self.ops), False
+        self._memory = runtime.memory
+        self.in_fp32 = Schedule(trace, {}, (), self._memory)
+        self.schedule = Schedule(trace, self.ops, (), self._memory)
+        self._findings: Any = ({}, [])
+        self.gains = bool(self.schedule.segments)
+
+    def is_current(self) -> bool:
+        return self.trace.guards.hold() and _forms(self._held) == self._forms
+
+    def follow(self, findings: Findings) -> None:
+        if (findings.lossy, findings.wide) != self._findings:
+            self._findings = dict(findings.lossy), list(findings.wide)
+            ops = {
+                call: op
+                for call, op in self.ops.items()
+                if not (isinstance(op, Conv) and op.layer in findings.lossy)
+            }
+            wide = {value for value, name in self.examiner.names.items() if name in findings.wide}
+            self.schedule = Schedule(self.trace, ops, wide, self._memory)
+
+
+class Traces:
+    """Those of one module, under one plan."""
+
+    def __init__(self) -> None:
+        self.found: list[tuple[object, _Traced]] = []
+        self.refused: set[object] = set()
+        """The kinds of call for which it has to run its own code."""
+        self.credit: float = _FREE_TRACES
+        self.noted: Schedule | None = None
+        """That of the latest pass."""
+
+
+def run_traced(
+    layer: PatchedModule,
+    args: Any,
+    kwargs: Any,
+    context: Context | None,
+    unchanged: Callable[[], bool] = lambda: True,
+) -> Any:
+    """The module's result, or `NOT_RUN`. `context` is that of the pass around it, if any."""
+    runtime, module = layer.runtime, layer.module
+    traces: Traces = runtime.traces.get(module) or runtime.traces.setdefault(module, Traces())
+    kind = (module.training, *map(type, args), *kwargs)
+    if kind in traces.refused or not _is_unobserved(runtime, module):
+        return NOT_RUN
+    leaves, structure = tree_flatten((args, kwargs))
+    if not all(type(x) is Tensor or isinstance(x, SCALARS) for x in leaves):
+        return NOT_RUN
+    with no_torch_function():
+        inputs = [x for x in leaves if type(x) is Tensor]
+        if not all(x.is_cpu and x.layout == torch.strided and not x.is_nested for x in inputs):
+            return NOT_RUN
+        aliases = [*map([*map(id, inputs)].index, map(id, inputs))]
+        key = (
+            structure,
+            [(type(x), x) for x in leaves if type(x) is not Tensor],
+            _forms(inputs),
+            aliases,
+        )
+        traces.credit = min(traces.credit + 1 / _PASSES_PER_TRACE, _FREE_TRACES)
+        traced = next(
+            (each for known, each in traces.found if known == key and each.is_current()), None
+        )
+        try:
+            if traced is None:
+                # The trainer changes the size of its images only now and then.
+                if (
+                    not (traces.credit >= 1 or (current.step and current.step.bare))
+                    or not unchanged()
+                ):
+                    return NOT_RUN
+                traces.credit -= 1
+                traced = _trace(layer, structure, leaves, context)
+                traces.found = [(key, traced), *traces.found[: _MOST_TRACES - 1]]
+            if not traced.gains:
+                return NOT_RUN
+            with torch.autocast("cpu", enabled=False):
+                return _run(layer, traces, traced, inputs, context)
+        except Untraceable as reason:
+            traces.refused.add(kind)
+            runtime.plan = replace(
+                runtime.plan,
+                untraced=runtime.plan.untraced
+                or f"{mention(layer.name)} is not traced, since {reason}",
+            )
+            return NOT_RUN
+
+
+def while_tracing(tracer: Tracer, layer: PatchedModule, args: Any, kwargs: Any) -> Any:
+    """What a patched `forward` does in the pass that is recorded."""
+    with tracer.watch.following(False):
+        tracer.watch.reach(layer.module)
+        tracer.watch.reach(layer.own)
+    tracer.layers.append(layer.name)
+    try:
+        return layer.variants["plain"](*args, **kwargs)
+    finally:
+        tracer.layers.pop()
+
+
+def in_programs(traces: Iterable[Traces]) -> dict[str, tuple[str, list[tuple[str, str]]]]:
+    """For each layer that last ran natively: its result's type, and its kernels in both passes."""
+    found: dict[str, tuple[str, list[tuple[str, str]]]] = {}
+    for segment in (x for each in traces if each.noted for x in each.noted.segments):
+        for call, op in segment.calls.items():
+            kernels = found.get(call.layer, ("", []))[1] + (
+                [op.kernels] if isinstance(op, Conv) else []
+            )
+            found[call.layer] = "fp16" if op.out in segment.narrow else "fp32", kernels
+    return found
+
+
+def _forms(tensors: list[Tensor]) -> object:
+    return [*map(_FORM, tensors)], [*map(Tensor.stride, tensors)]
+
+
+def _is_unobserved(runtime: Runtime, module: nn.Module) -> bool:
+    """Whether nothing could tell that the layers inside it were not called."""
+    if dispatch_depth() or in_backward() or is_checkpoint(saved_tensor_hooks()[0]):
+        return False
+    return all(is_ours(type(mode)) for mode in function_modes()) and not is_watched(
+        runtime.hooks_inside(module)
+    )
+
+
+def _trace(
+    layer: PatchedModule, structure: Any, leaves: list[Any], context: Context | None
+) -> _Traced:
+    tracer, runtime = Tracer(), layer.runtime
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        current.tracer = tracer
+        return while_tracing(tracer, layer, args, kwargs)
+
+    if context is not None:  # So that noise is drawn as the plain model draws it.
+        plain = {id(x): in_plain_layout(x, context, False) for x in leaves if type(x) is Tensor}
+        leaves = [plain.get(id(x), x) for x in leaves]
+    known = {layer.module, *runtime.inside(layer.module)}
+    trace = tracer.trace(layer.module, known, run, structure.unflatten(leaves))
+    return _Traced(trace, runtime)
+
+
+def _run(
+    layer: PatchedModule,
+    traces: Traces,
+    traced: _Traced,
+    inputs: list[Tensor],
+    context: Context | None,
+) -> Any:
+    runtime, trace = layer.runtime, traced.trace
+    findings = runtime.findings.setdefault(layer.name, Findings())
+    guards = context is None or not context.choices
+    glance = traced.examiner.glance(inputs, guards)
+    moved = findings.passes and guards and glance[1] != findings.first
+    examines, expected = findings.count_pass(*glance), None
+    if moved:  # The model's first layer stands guard for the other modules too.
+        for other in runtime.findings.values():
+            other.passes *= other is findings
+    generator = torch.get_rng_state() if trace.draws else None
+    if examines or not traced.checked:
+        found = Findings()
+        with torch.no_grad(), torch.random.fork_rng([]):
+            visit = partial(traced.examiner.visit, found) if examines else None
+            expected = traced.in_fp32.run(inputs, visit=visit)[0]
+        if examines:
+            kept = (
+                {}
+                if moved
+                else {name: why for name, why in findings.lossy.items() if why == FAR_APART}
+            )
+            findings.lossy, findings.wide = found.lossy | kept, found.wide
+    traced.follow(findings)
+    schedule = traced.schedule
+    watching = Watching(findings.spoils, examines) if examines or guards else None
+    tensors, updates = schedule.run(inputs, watching, keeps_layout=context is not None)
+    if updates.finite and expected and not traced.checked:
+        outputs = [each for each in trace.outputs if each.dtype == torch.float32]
+        traced.checked = updates.finite = all(_agree(tensors[x], expected[x]) for x in outputs)
+    if not updates.finite:  # Layer by layer, the pass finds the cause and repairs it.
+        if generator is not None:
+            torch.set_rng_state(generator)
+        findings.passes = 0
+        return NOT_RUN
+    if traces.noted is not schedule:
+        traces.noted = schedule
+        _note(runtime, traced, findings)
+    if context is not None:
+        context.choices[layer.name] = ""
+    return schedule.finish(tensors, updates)
+
+
+def _agree(found: Tensor, expected: Tensor) -> bool:
+    found, expected = (each.detach().nan_to_num(0, 0, 0) for each in (found, expected))
+    return relative_error(found, expected) <= _TOLERANCE
+
+
+def _note(runtime: Runtime, traced: _Traced, findings: Findings) -> None:
+    """Has the plan say what runs natively, and why the rest does not."""
+    native = {call: op for each in traced.schedule.segments for call, op in each.calls.items()}
+    reasons = {}
+    for call in traced.trace.calls:
+        if call.layer in runtime.choices.layers and call.function.__name__ in ("conv2d", "linear"):
+            op = native.get(call)
+            slower = (
+                "it is too small to repay 16 bits"
+                if op is None or (isinstance(op, Conv) and op.in_fp32)
+                else ""
+            )
+            reasons[call.layer] = findings.lossy.get(call.layer, slower)
+    plan = runtime.choices.noted(runtime.plan, reasons)
+    layers, inside = {call.layer for call in traced.trace.calls}, {call.layer for call in native}
+    runtime.plan = plan.with_layers(
+        replace(plan[name], fused=TRACED * (name in inside))
+        for name in layers
+        if name in runtime.kernels
+    )

@@ -1,0 +1,1 @@
+"""Training without Python between layers: a module is traced once, and runs as native programs."""
