@@ -14,9 +14,11 @@ from halfstep.data.synthetic import NAMES
 from halfstep.data.video import writing_video
 from tests.data.databases import annotated, write_database
 from tests.formats import ssds
+from tests.presets.tiny import write_resnet
 from tests.training.tiny import DETECTOR, detector, digits
 
 SIDE = 48
+BACKBONE = "backbone.safetensors"
 _IDLE = "[convolutional]\nfilters=8\nsize=1\nactivation=leaky\n\n"
 _DEEP = DETECTOR.replace("[dropout]", _IDLE + "[route]\nlayers=-1\n\n" * 60 + "[dropout]")
 """The manual asks yolov3 for its layer 61."""
@@ -38,6 +40,7 @@ def build(folder):
     boxes = [np.c_[r[:, 0], r[:, 1:3] - r[:, 3:] / 2, r[:, 1:3] + r[:, 3:] / 2] for r in labels]
     samples = list(zip(pictures, boxes, strict=True))
     _pictures(folder, pictures)
+    _labelled(folder, pictures)
     _darknet(folder, data)
     _caffe(folder, samples)
     for name in ("VOC2007", "BCCD", "my_data"):
@@ -75,6 +78,15 @@ def _pictures(folder, pictures):
     with writing_video(folder / "street.mp4", 12, read_image(pictures[0]).shape[:2]) as write:
         for path in pictures[:3]:
             write(read_image(path))
+
+
+def _labelled(folder, pictures):
+    """Two data sets without a split, and what stands in for the hub's backbones."""
+    shutil.copytree(pictures[0].parent, folder / "parts")
+    (folder / "parts/classes.txt").write_text("\n".join(NAMES))
+    for index, path in enumerate(pictures):
+        write_image(folder / "kinds" / NAMES[index % 2] / path.name, read_image(path))
+    write_resnet(folder / BACKBONE)
 
 
 def _darknet(folder, data):

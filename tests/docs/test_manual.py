@@ -50,6 +50,7 @@ def staged(tmp_path_factory):
 @pytest.mark.filterwarnings("ignore::halfstep.HalfstepWarning", "ignore:.*found in sys.modules")
 def test_the_examples_run(page, staged, tmp_path, monkeypatch, cli):
     monkeypatch.chdir(shutil.copytree(staged, tmp_path / "stage"))
+    monkeypatch.setattr("halfstep.presets.hub._from_hub", lambda _: (Path(stage.BACKBONE), None))
     variables = stage.variables()
     for language, text in BLOCK.findall(page.read_text()):
         if language == "sh":
@@ -58,6 +59,7 @@ def test_the_examples_run(page, staged, tmp_path, monkeypatch, cli):
                     run_command(words, cli, monkeypatch)
         elif language == "python" and not is_tested_elsewhere(text):
             code = text if torch.cuda.is_available() else text.replace('"cuda"', '"cpu"')
+            code = re.sub(r"\bepochs=\d+", "epochs=1", code)
             exec(compile(code, page.name, "exec"), variables)
         elif language == "toml":
             Path("example.toml").write_text(text)

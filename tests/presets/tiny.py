@@ -22,8 +22,8 @@ class Block(nn.Module):
 class ResNet(nn.Module):
     def __init__(self):
         super().__init__()
-        self.conv1, self.bn1 = nn.Conv2d(3, 8, 7, 2, 3, bias=False), nn.BatchNorm2d(8)
-        for stage, sizes in enumerate([(8, 8, 1), (8, 16, 2), (16, 16, 2), (16, 32, 2)], 1):
+        self.conv1, self.bn1 = nn.Conv2d(3, 16, 7, 2, 3, bias=False), nn.BatchNorm2d(16)
+        for stage, sizes in enumerate([(16, 16, 1), (16, 16, 2), (16, 16, 2), (16, 32, 2)], 1):
             self.add_module(f"layer{stage}", nn.Sequential(Block(*sizes)))
         self.fc = nn.Linear(32, 10)
 
