@@ -99,7 +99,7 @@ def _demo(precision: str, settings: Settings) -> dict[str, Any]:
     """A whole run of `halfstep demo`'s detector, from image files to its score."""
     with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", HalfstepWarning)
-        data = draw_dataset(Path(folder, "data"), *settings.demo_images, seed=0)
+        data = draw_dataset(Path(folder, "data"), *settings.demo_images, seed=0, hard=True)
         request = {"model": str(demo.MODEL), "data": str(data), "precision": precision}
         request |= {"seed": 0, "iterations": settings.demo_iterations}
         with open_run(Path(folder, "run"), request, torch.device(settings.device)) as run:

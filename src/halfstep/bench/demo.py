@@ -31,7 +31,7 @@ MODEL = Path(__file__).with_name("demo.cfg")
 _SCORE_EVERY = 75
 """By then every image has been loaded. The memory is read before scoring takes its own."""
 _PRECISIONS = ("fp32", "auto")
-_TRAINING_IMAGES, _TEST_IMAGES = 512, 128
+_TRAINING_IMAGES, _TEST_IMAGES = 512, 256
 _SHOWN_IMAGES = 3
 _ZOOM, _MARGIN, _CAPTION = 4, 8, 40
 
@@ -102,10 +102,10 @@ def run_demo(
     out = out or default_folder("demo", resume=False).path
     if out.is_file() or any(out.glob("*")):
         raise HalfstepError(f"{out}: it is not an empty folder. Choose another --out.")
-    data = draw_dataset(out / "data", _TRAINING_IMAGES, _TEST_IMAGES, seed=seed)
+    data = draw_dataset(out / "data", _TRAINING_IMAGES, _TEST_IMAGES, seed=seed, hard=True)
     where = counted(torch.get_num_threads(), "CPU thread") if device.type == "cpu" else device
     note(
-        f"Drew a synthetic set of small shapes: {_TRAINING_IMAGES} images to train on, "
+        f"Drew a synthetic set of faint shapes: {_TRAINING_IMAGES} images to train on, "
         f"{_TEST_IMAGES} to score on.\nTraining the same detector from the same random weights "
         f"twice, on {where}."
     )

@@ -1,4 +1,8 @@
-"""A synthetic detection set: small bright shapes on dim, cluttered backgrounds."""
+"""A synthetic detection set: small shapes on dim, cluttered backgrounds.
+
+In its `hard` form they fade into noise by degrees, and their colours only hint at their classes.
+Some are then always on the edge of being found, so any loss of accuracy moves the score.
+"""
 
 import colorsys
 from pathlib import Path
@@ -17,19 +21,26 @@ _HUES = (0.52, 0.33, 0.96, 0.13)
 _SIDES = (0.10, 0.23)
 """The range of an object's size, as a fraction of the image's."""
 _SUBPIXEL_BITS = 4
+_FAINTEST, _HUE_SPREAD, _NOISE = 0.03, 0.2, 14
+"""In the hard form: the least opacity, how far a hue strays, and the deviation of the levels."""
 
 _Colour = tuple[float, float, float]
 
 
 def draw_dataset(
-    folder: StrPath, train: int = 512, test: int = 128, size: int = 128, seed: int = 0
+    folder: StrPath,
+    train: int = 512,
+    test: int = 128,
+    size: int = 128,
+    seed: int = 0,
+    hard: bool = False,
 ) -> Path:
     """Writes it as an ordinary Darknet data set, and returns the path of its .data file."""
     root = Path(folder)
     for part, (split, count) in enumerate({"train": train, "valid": test}.items()):
         paths = [f"images/{split}-{index:04}.jpg" for index in range(count)]
         for index, path in enumerate(paths):
-            image, rows = draw_scene(size, np.random.default_rng([seed, part, index]))
+            image, rows = draw_scene(size, np.random.default_rng([seed, part, index]), hard)
             write_image(root / path, image)
             lines = [f"{kind:.0f} {x:.5f} {y:.5f} {w:.5f} {h:.5f}" for x, y, w, h, kind in rows]
             _write_lines((root / path).with_suffix(".txt"), lines)
@@ -40,9 +51,12 @@ def draw_dataset(
     return root / "shapes.data"
 
 
-def draw_scene(size: int, random: np.random.Generator) -> tuple[Image, NDArray[np.float64]]:
+def draw_scene(
+    size: int, random: np.random.Generator, hard: bool = False
+) -> tuple[Image, NDArray[np.float64]]:
     """An image, and rows of its objects' centre x, centre y, width, height and class."""
     image = _background(size, random)
+    spread = _HUE_SPREAD if hard else 0.05
     rows: list[list[float]] = []
     taken: list[tuple[NDArray[np.float64], float]] = []
     for _ in range(random.integers(4, 10)):
@@ -53,11 +67,17 @@ def draw_scene(size: int, random: np.random.Generator) -> tuple[Image, NDArray[n
         taken.append((centre, radius))
         kind = int(random.integers(len(NAMES)))
         outlines = [centre + radius * points for points in _outlines(NAMES[kind], random)]
-        hue = _HUES[kind] + random.uniform(-0.05, 0.05)
+        hue = _HUES[kind] + random.uniform(-spread, spread)
+        behind = image.copy()
         _fill(image, [points + radius * 0.12 for points in outlines], (12, 14, 22))
         _fill(image, outlines, _colour(hue, random.uniform(0.5, 0.8), random.uniform(0.85, 1)))
+        if hard:
+            opacity = _FAINTEST ** random.random()
+            cv2.addWeighted(image, opacity, behind, 1 - opacity, 0, image)
         low, high = outlines[0].min(axis=0) / size, outlines[0].max(axis=0) / size
         rows.append([*(low + high) / 2, *(high - low), kind])
+    if hard:
+        image = random.normal(image, _NOISE).clip(0, 255).astype(np.uint8)
     return image, np.array(rows)
 
 
