@@ -85,8 +85,8 @@ def train(
             raise HalfstepError("a module has no data of its own. Give a data set after it.")
     else:
         options["size"] = size
-    name = type(model).__name__ if module else model
-    context, words = _parsed("train", [name, data], options)
+    named = type(model).__name__ if module else model
+    context, words = _parsed("train", [named, data], options)
     if (context.params["nproc"] or 1) > 1:
         return _train_in_processes(words, context.params["names"])
     reports = []

@@ -68,8 +68,8 @@ def _show_mistakes(analysis: "Analysis") -> None:
     show(rows)
     show("\nMost wrong:")
     for image in analysis.worst[:_WORST]:
-        label, predicted = map(analysis.name, (image.marks[0].label, image.marks[0].predicted))
-        what = image.summary if analysis.has_boxes else f"{predicted}, labelled {label}"
+        truth, predicted = map(analysis.name, (image.marks[0].label, image.marks[0].predicted))
+        what = image.summary if analysis.has_boxes else f"{predicted}, labelled {truth}"
         show(f"  {image.source}: {what}")
     show()
 

@@ -44,12 +44,12 @@ class UserModule:
         self, settings: TrainOptions, checkpoint: Checkpoint | None
     ) -> tuple[Task | None, DataSet, DataSet]:
         """Its task, which a loaded network brings along, and the images to train and score on."""
-        module, saved = self.module, checkpoint and checkpoint.definition
+        module, saved = self.module, checkpoint.definition if checkpoint else None
         own = module.definition if isinstance(module, Network) else None
         names = saved.names if saved else settings.names or (own.names if own else None)
         training, held_out = open_data(settings, names or None, saved)
         task = None if own else self._task(training, saved)
-        definition = own or (task and task.definition)
+        definition = task.definition if task else own
         assert definition is not None
         check_task(definition.graph, training)
         classes = class_count(own.graph) if own else self._outputs(definition)
