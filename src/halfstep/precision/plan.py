@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from typing import Any, Literal
 
-from halfstep.errors import HalfstepError
+from halfstep.errors import HalfstepError, check_version
 from halfstep.kernels.geometry import Geometry
 from halfstep.policy import FP32, MATHS, PRESETS, TYPES, Policy, Rule, Settings
 from halfstep.precision.text import columns, label
@@ -167,11 +167,7 @@ class Plan:
     @classmethod
     def from_json(cls, stored: Mapping[str, Any]) -> "Plan":
         try:
-            if stored["version"] > VERSION:
-                raise HalfstepError(
-                    f"the plan has version {stored['version']}, and this Halfstep reads up to "
-                    f"{VERSION}. Upgrade Halfstep."
-                )
+            check_version("the plan", stored["version"], VERSION)
             layers = tuple(map(_stored_layer, stored["layers"]))
             return cls(Policy.from_json(stored["policy"]), stored["device"], layers)
         except (AttributeError, KeyError, TypeError, ValueError) as error:

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from halfstep.errors import HalfstepError, HalfstepWarning, warn
+from halfstep.errors import HalfstepError, HalfstepWarning, check_version, warn
 from halfstep.optim.average import update_average
 from halfstep.optim.pure import PureUpdate
 from halfstep.optim.state import decode, encode, load_optimizer
@@ -383,11 +383,8 @@ def needs_closure(optimizer: Optimizer) -> bool:
 
 def _check_state(state: Mapping[str, Any], parts: Any) -> None:
     version = state.get("version") if isinstance(state, Mapping) else None
-    if isinstance(version, int) and version > VERSION:
-        raise HalfstepError(
-            f"the stepper's state has version {version}, and this Halfstep reads up to {VERSION}. "
-            "Upgrade Halfstep."
-        )
+    if isinstance(version, int):
+        check_version("the stepper's state", version, VERSION)
     if not isinstance(version, int) or not {"plan", "loss_scale", "seed", "updates"} <= {*state}:
         raise HalfstepError("this is not a stepper's state. Pass what its state_dict() returned.")
     for name in ("optimizer", "scheduler", "ema"):

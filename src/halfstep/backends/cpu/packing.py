@@ -120,7 +120,7 @@ def _pack(op: Op, g: Geometry, shape: Shape, algorithm: abi.Algorithm, own: Tens
 
 def planned_types(graph: Graph, plan: Plan) -> tuple[dict[str, DType], set[str]]:
     """The type that `plan` stores each value in, and its int16 layers. BF16 becomes FP32."""
-    types = dict.fromkeys(graph.inputs, FP32)
+    types: dict[str, DType] = dict.fromkeys(graph.inputs, FP32)
     for node in graph.nodes:
         storage = plan[node.name].resolved.forward_type
         arriving = max((types[name] for name in node.inputs), default=FP32)
