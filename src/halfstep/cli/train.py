@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 )
 @options.count("--epochs", help="Passes over the training images.")
 @options.count("--iterations", help="Updates, which the schedule is fitted to.  [default: model's]")
+@options.number("--minutes", help="Wall time for the whole run, which the schedule is fitted to.")
 @options.folder("--out", help="The run folder.  [default: a new one in runs/]")
 @options.switch("--resume", help="Continue the run in the folder, if there is one.")
 @click.option(

@@ -2,7 +2,7 @@
 
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal
 
@@ -92,6 +92,8 @@ class History:
             case "step":
                 self.steps.add(StepBucket.of(record))
                 self.seconds_left = float(record["left"]) if "left" in record else None
+                if "last" in record:
+                    self.settings = replace(self.settings, iterations=int(record["last"]))
             case "start" | "resume":
                 self._begin(record)
             case "plan":

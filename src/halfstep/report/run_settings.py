@@ -126,7 +126,7 @@ def _rows(opening: Record) -> dict[str, str]:
     passes = f" in {recipe['subdivisions']} passes" if recipe["subdivisions"] > 1 else ""
     schedule, solver = recipe["schedule"], recipe["solver"]
     rule = solver["method"] if solver else recipe["update"]["rule"]
-    transfer = opening.get("compress")
+    transfer, minutes = opening.get("compress"), request.get("minutes")
     fed = ", with error feedback" if transfer and request.get("error_feedback") else ""
     digest = zlib.crc32(json.dumps(recipe["augmentation"], sort_keys=True).encode())
     return {
@@ -134,7 +134,7 @@ def _rows(opening: Record) -> dict[str, str]:
         "starting weights": _starting_weights(request),
         "training data": f"{images['training']:,} images of {len(opening['names'])} classes",
         "scoring data": str(EvalSet.of(opening)),
-        "length": f"{opening['iterations']:,} iterations",
+        "length": f"{minutes:g} min" if minutes else f"{opening['iterations']:,} iterations",
         "batch": f"{recipe['batch']} images{passes}",
         "recipe": f"{rule}, rate {schedule['rate']:g}, {schedule['policy']}",
         "augmentation": f"settings {digest:08x}",

@@ -63,6 +63,8 @@ class StepMetrics:
     """Bytes of gradients, by this rank."""
     left: float | None = None
     """The seconds that the run is expected to take from here, if something estimates them."""
+    last: int | None = None
+    """The iteration that the run is expected to end on, if the clock decides that."""
 
     def as_record(self) -> dict[str, Any]:
         """The keys of the log's `step` record."""
@@ -78,6 +80,8 @@ class StepMetrics:
         }
         if self.sent:
             record |= {"sent": self.sent, "network": round(self.network, 6)}
+        if self.last is not None:
+            record["last"] = self.last
         return record if self.left is None else record | {"left": round(self.left, 1)}
 
 
@@ -123,11 +127,11 @@ class Evaluator(Callback):
     def __init__(
         self, dataset: DataSet, every: int = 0, scoring: Scoring | None = None, until: float = inf
     ) -> None:
-        self.dataset, self.every, self.scoring, self._until = dataset, every, scoring, until
+        self.dataset, self.every, self.scoring, self.until = dataset, every, scoring, until
         self._left_out: list[str] = []
 
     def on_step(self, trainer: Trainer, step: StepMetrics) -> None:
-        if self.every and step.iteration % self.every == 0 and step.iteration < self._until:
+        if self.every and step.iteration % self.every == 0 and step.iteration < self.until:
             self.evaluate(trainer)
 
     def evaluate(

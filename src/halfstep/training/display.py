@@ -27,13 +27,18 @@ def introduce(run: Run, resume: bool) -> None:
     note(f"run        {run.folder.path}{state}")
     note(f"report     {run.folder.report}")
     note(f"model      {run.settings.model}, {parameters:,} parameters, on {trainer.device}")
+    if backbone := run.settings.backbone:
+        _, height, width = next(iter(trainer.task.definition.graph.inputs.values()))
+        note(f"backbone   {backbone}, with an input of {width}x{height}")
     note(
         f"data       {len(run.training):,} images of {len(run.training.names)} classes; "
         f"{len(run.held_out):,} to score on ({scored})"
     )
-    note(
-        f"length     {run.last:,} iterations of {recipe.batch} images{passes}, {epochs:.2f} epochs"
-    )
+    of = f"iterations of {recipe.batch} images{passes}"
+    if minutes := run.settings.minutes:
+        note(f"length     as many {of} as fit in {minutes:g} min")
+    else:
+        note(f"length     {run.last:,} {of}, {epochs:.2f} epochs")
     if trainer.group.size > 1:
         note(f"ranks      {trainer.parallelism}")
     note(f"rate       {describe(recipe.schedule)}")
@@ -53,7 +58,7 @@ class Display(Callback):
         enough = _FEWEST_STEPS if spent >= _SECONDS else _STEPS
         if not self._announced and (self._steps >= enough or step.iteration >= self._run.last):
             self._announced = True
-            advice = ". --iterations or --epochs sets another length" if left > 3600 else ""
+            advice = ". --minutes or --epochs sets another length" if left > 3600 else ""
             note(f"time       expected to take about {roughly(spent + left)}{advice}")
         if (loss := step.loss) is not None:
             self._loss = loss if self._loss is None else 0.9 * self._loss + 0.1 * loss

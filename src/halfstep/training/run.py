@@ -27,6 +27,7 @@ from halfstep.tasks.evaluate import Progress
 from halfstep.training.best import BestModel
 from halfstep.training.callbacks import Callback, Checkpointer, EvalResult, Evaluator, Reason
 from halfstep.training.checkpoint import Checkpoint, write_checkpoint
+from halfstep.training.deadline import ENDLESS, Deadline
 from halfstep.training.logger import Logger
 from halfstep.training.parallel import Parallelism
 from halfstep.training.run_folder import RunFolder, default_folder
@@ -89,6 +90,7 @@ class Run(Checkpointer):
         group: ProcessGroup,
         module: UserModule | None = None,
     ) -> None:
+        self._began = time.monotonic()
         checkpoint = group.broadcast(folder.checkpoint_to_resume(resume) if group.is_main else None)
         request = checkpoint.state["request"] if checkpoint else None
         settings = TrainOptions.resuming(request, given) if request else TrainOptions(**given)
@@ -104,6 +106,15 @@ class Run(Checkpointer):
         self.folder, self.settings, recipe = folder, settings, (task or model).definition.recipe
         self.last = settings.length(recipe, len(self.training))
         """The iteration to stop after."""
+        self._written, self._minutes = recipe, settings.minutes
+        if checkpoint and request:
+            self._began -= checkpoint.state.get(
+                "seconds", checkpoint.state["tallies"][0]["seconds"]
+            )
+            if settings.minutes:
+                self.last = max(checkpoint.state.get("last", 0), checkpoint.iteration)
+                if self.last == checkpoint.iteration and settings.minutes == request.get("minutes"):
+                    self._minutes = None  # It has had its time.
         compression = (getattr(settings, name) for name in _FOR_RANKS)
         self.trainer = trainer = Trainer(
             model,
@@ -125,17 +136,19 @@ class Run(Checkpointer):
         if group.is_main and self.held_out.digests:
             write_record(folder.holdout, self.held_out)
         self.best = BestModel(folder, self.held_out)
-        if (every := settings.evaluate_every) is None:
-            every = min(max(math.ceil(self.last / 5), 100), 5000)
-        self._evaluator = Evaluator(self.held_out, every, until=self.last)
+        self._evaluator = Evaluator(self.held_out, self._evaluate_every(), until=self.last)
         self._saved_at, self._save_by = trainer.iteration, time.monotonic() + _CHECKPOINT_SECONDS
 
     def train(self, callbacks: Iterable[Callback] = ()) -> None:
         """Trains to the last iteration, with evaluations and checkpoints after `callbacks`."""
         trainer, before = self.trainer, self.trainer.callbacks
-        trainer.callbacks = [TimeLeft(self._work_left), *before, *callbacks, self._evaluator, self]
+        estimate, last = TimeLeft(self._work_left), ENDLESS if self._minutes else self.last
+        trainer.callbacks = [estimate, *before, *callbacks, self._evaluator, self]
+        if self._minutes:
+            deadline = Deadline(self._minutes, self._began, estimate, self._work_left, self._refit)
+            trainer.callbacks.insert(1, deadline)
         try:
-            trainer.fit(self.training, self.last, cache_bytes=self.settings.cache_mb << 20)
+            trainer.fit(self.training, last, cache_bytes=self.settings.cache_mb << 20)
         finally:
             trainer.callbacks = before
 
@@ -201,9 +214,26 @@ class Run(Checkpointer):
         good = self.folder.go_back_to(trainer.last_good.name)
         return f"The last good checkpoint is {good}, and --resume goes on from it."
 
+    def _evaluate_every(self) -> int:
+        if (every := self.settings.evaluate_every) is not None:
+            return every
+        return min(max(math.ceil(self.last / 5), 100), 5000)
+
+    def _refit(self, last: int) -> None:
+        trainer, evaluator = self.trainer, self._evaluator
+        self.last = evaluator.until = last
+        trainer.recipe = rescaled(self._written, last)
+        if self.settings.evaluate_every is None:
+            # Once the first is near, a change could skip one or make two. None comes just before
+            # that of the finished model.
+            if 2 * trainer.iteration < evaluator.every:
+                evaluator.every = self._evaluate_every()
+            evaluator.until -= evaluator.every // 2
+
     def _work_left(self) -> tuple[int, int, int]:
         done, every = self.trainer.iteration, self._evaluator.every
-        evaluations = 1 + (len(range(-(-done // every) * every, self.last, every)) if every else 0)
+        until = int(self._evaluator.until)
+        evaluations = 1 + (len(range(-(-done // every) * every, until, every)) if every else 0)
         return self.last - done, evaluations, len(self.held_out)
 
     def _keep_if_best(self, evaluation: EvalResult, write: Callable[[], None]) -> None:
@@ -222,6 +252,8 @@ class Run(Checkpointer):
             "request": asdict(self.settings),
             "images": len(self.training),
             "tallies": [asdict(trainer.total), asdict(trainer.recent)],
+            "seconds": time.monotonic() - self._began,
+            "last": self.last,
             "learner": trainer.state_dict(),
         }
         if isinstance(model, Network):

@@ -22,12 +22,15 @@ from halfstep.formats.model import Definition, Weights
 from halfstep.formats.reading import read_without_weights
 from halfstep.ir.classes import class_count, with_classes
 from halfstep.network.network import Network
-from halfstep.presets.models import PRESETS, preset_for
+from halfstep.presets.models import DEFAULT_BACKBONE, PRESETS, preset_for
 from halfstep.recipe import Recipe
 from halfstep.tasks.task import check_task
 from halfstep.training.checkpoint import Checkpoint
 from halfstep.training.datasets import open_own_data, sample_shape, with_bit_depth_of
+from halfstep.training.schedule import SHORTEST_SCHEDULE
 from halfstep.training.warmup import init_detection_heads
+
+_LENGTHS = ("epochs", "iterations", "minutes")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,6 +48,7 @@ class TrainOptions:
     holdout: bool = True
     epochs: int | None = None
     iterations: int | None = None
+    minutes: float | None = None
     batch: int | None = None
     subdivisions: int | None = None
     rate: float | None = None
@@ -58,8 +62,10 @@ class TrainOptions:
     bucket_mb: float | None = None
 
     def __post_init__(self) -> None:
-        if self.epochs is not None and self.iterations is not None:
-            raise HalfstepError("found both --epochs and --iterations. Give one of them.")
+        if len(given := [name for name in _LENGTHS if getattr(self, name) is not None]) > 1:
+            raise HalfstepError(f"found both --{given[0]} and --{given[1]}. Give one of them.")
+        if self.model in PRESETS and not (self.weights or self.backbone):
+            object.__setattr__(self, "backbone", DEFAULT_BACKBONE)  # For the run's record.
         if self.model in PRESETS and self.data is None:
             raise HalfstepError(f"a {self.model} needs DATA to train on. Give a data set.")
         if self.backbone is not None and self.model not in PRESETS:
@@ -69,6 +75,7 @@ class TrainOptions:
             )
         numbers = {
             "lr": self.rate,
+            "minutes": self.minutes,
             "compress-clip": self.compress_clip,
             "bucket-mb": self.bucket_mb,
         }
@@ -84,8 +91,8 @@ class TrainOptions:
                 f"--seed is {given['seed']}, but the run was started with {earlier['seed']}. "
                 "Leave it out, or start a new run with the checkpoint as --weights."
             )
-        if "epochs" in given or "iterations" in given:
-            earlier = {**earlier, "epochs": None, "iterations": None}
+        if given.keys() & _LENGTHS:
+            earlier = {**earlier, **dict.fromkeys(_LENGTHS)}
         if _other_path(given, earlier, "data"):
             before = earlier["data"] or "the model's own data"
             warn(f"{given['data']}: the run trained on {before} so far, and goes on with this one.")
@@ -119,7 +126,9 @@ class TrainOptions:
         return replace(written, batch=batch, subdivisions=subdivisions, schedule=schedule)
 
     def length(self, recipe: Recipe, images: int) -> int:
-        """In iterations, for a training set of `images`."""
+        """In iterations, for a training set of `images`. With `minutes` it is a first guess."""
+        if self.minutes:
+            return recipe.iterations or SHORTEST_SCHEDULE
         if self.epochs is not None:
             return iterations_for(self.epochs, images, recipe.batch)
         if not (length := self.iterations or recipe.iterations):
@@ -233,7 +242,8 @@ def check_resumable(
     if images != (before := checkpoint.state["images"]):
         source = settings.data or settings.model
         warn(f"{source}: it has {images} training images now, and had {before}.")
-    if (last := settings.length(definition.recipe, images)) < checkpoint.iteration:
+    last = settings.length(definition.recipe, images)
+    if last < checkpoint.iteration and not settings.minutes:
         raise HalfstepError(
             f"the run is already at iteration {checkpoint.iteration}, past the {last} asked for. "
             "--iterations and --epochs count from the start of the run: give a larger number."

@@ -8,7 +8,7 @@ from statistics import fmean
 from halfstep.training.callbacks import Callback, EvalResult, StepMetrics
 from halfstep.training.trainer import Trainer
 
-_WARM_UP = 2
+WARM_UP = 2
 """The first steps also choose kernels and fill caches."""
 _WINDOW = 200
 _SCORING_COST = 0.4
@@ -25,7 +25,9 @@ class TimeLeft(Callback):
         self._work, self._steps, self._clock = work, 0, 0.0
         self._seconds = deque[float](maxlen=_WINDOW)
         """From one step's end to the next, so saving and reporting count. Scoring does not."""
-        self._scoring: float | None = None
+        self._timed_scoring: float | None = None
+        self.pace = self.scoring = 0.0
+        """Seconds for a step, and for an evaluation."""
 
     def on_start(self, trainer: Trainer) -> None:
         self._clock = time.monotonic()
@@ -33,13 +35,13 @@ class TimeLeft(Callback):
     def on_step(self, trainer: Trainer, step: StepMetrics) -> None:
         before, self._clock = self._clock, time.monotonic()
         self._steps += 1
-        if self._steps <= _WARM_UP + 1:
+        if self._steps <= WARM_UP + 1:
             self._seconds.clear()
-        self._seconds.append(max(self._clock - before, 0.0))
-        pace, (steps, evaluations, images) = fmean(self._seconds), self._work()
-        scoring = self._scoring or _SCORING_COST * images * pace / step.images
-        step.left = steps * pace + evaluations * scoring
+        self._seconds.append(max(self._clock - before, 1e-6))
+        self.pace, (steps, evaluations, images) = fmean(self._seconds), self._work()
+        self.scoring = self._timed_scoring or _SCORING_COST * images * self.pace / step.images
+        step.left = steps * self.pace + evaluations * self.scoring
 
     def on_evaluation(self, trainer: Trainer, evaluation: EvalResult) -> None:
-        self._scoring = evaluation.seconds
+        self._timed_scoring = evaluation.seconds
         self._clock += evaluation.seconds

@@ -133,7 +133,7 @@ class Trainer:
             callback.on_start(self)
         with signals.deferred(), loader.stream(self.iteration, last, self.shard.stride) as batches:
             try:
-                self._loop(batches, signals)
+                self._loop(loader, batches, signals)
             except BaseException as error:
                 with ExitStack() as stack:  # Each is called, even if another raises.
                     for callback in self.callbacks:
@@ -301,7 +301,7 @@ class Trainer:
             local_ranks=self.group.local_size,
         )
 
-    def _loop(self, batches: Iterator[Batch], signals: DeferredSignals) -> None:
+    def _loop(self, loader: Loader, batches: Iterator[Batch], signals: DeferredSignals) -> None:
         group, shard, first = self.group, self.shard, self.iteration + self.shard.stride
         no_batch = (
             f"a batch of {len(shard.rows)} images does not fit the memory. Use a smaller batch, "
@@ -312,6 +312,7 @@ class Trainer:
             "Use more subdivisions, or a smaller input."
         )
         while not self.should_stop:
+            loader.iterations = self.recipe.iterations  # A callback may have changed it.
             began, (sent, network) = time.perf_counter(), group.traffic
             with out_of_memory_as(f"iteration {self.iteration + 1}: {no_batch}"):
                 if (batch := next(batches, None)) is None:
