@@ -3,6 +3,7 @@
 import math
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import takewhile
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,13 +12,14 @@ from halfstep.data.images import decoded_size
 from halfstep.data.samples import ClassificationSet, DataSet, DetectionSet, Size, images_of
 from halfstep.errors import HalfstepError
 from halfstep.formats.model import Weights, layer_of
-from halfstep.presets.backbones import PREFIX, STRIDES
+from halfstep.ir.graph import Graph
+from halfstep.presets.backbones import INPUT, PREFIX, STRIDES
 from halfstep.recipe import Augmentation, LayerTraining, Recipe, Schedule, Update, Zoom
 
 _MEASURED_IMAGES, _MEASURED_LABELS = 32, 2000
 _SMALL_OBJECT = 16
 """Pixels across that the smaller objects should have in the input: two cells of the finest map."""
-_DETECTOR_SIDES, _CLASSIFIER_SIDES = (224, 640), (96, 224)
+_DETECTOR_SIDES, _CLASSIFIER_SIDES = (256, 640), (96, 224)
 """The range of the square root of the input's area."""
 _LARGE_OBJECT = 0.35
 """Of the image's side. A mosaic's tiles would cut most such objects to pieces."""
@@ -71,7 +73,7 @@ def for_classification(dataset: ClassificationSet) -> Fitted:
     return Fitted(size, 16 if len(dataset) < 1000 else 32, images, 1e-3, augmentation)
 
 
-def recipe_for(fitted: Fitted, weights: Weights, batch: int | None) -> Recipe:
+def recipe_for(fitted: Fitted, graph: Graph, weights: Weights, batch: int | None) -> Recipe:
     """`weights` are those that the run starts from. With none it is three times as long."""
     batch = batch or fitted.batch
     iterations = 10 * math.ceil(fitted.images * (1 if weights.tensors else 3) / batch / 10)
@@ -83,7 +85,7 @@ def recipe_for(fitted: Fitted, weights: Weights, batch: int | None) -> Recipe:
         schedule=Schedule(rate=fitted.rate, policy="poly", power=1.0, burn_in=burn_in),
         augmentation=fitted.augmentation,
         average=0.05,
-        layers=_backbone_rates(weights),
+        layers=_backbone_rates(weights) | _frozen_start(graph, weights),
     )
 
 
@@ -99,6 +101,14 @@ def _backbone_rates(weights: Weights) -> dict[str, LayerTraining]:
             factor = 2.0 ** round(math.log2(min(max(level, 1 / 16), 1)))
             layers[layer_of(key)] = LayerTraining(rate_factor=factor)
     return layers
+
+
+def _frozen_start(graph: Graph, weights: Weights) -> dict[str, LayerTraining]:
+    """The pretrained layers before the first level. They suit any task, and cost the most."""
+    shapes, pretrained = graph.shapes(), set(map(layer_of, weights.tensors))
+    height = shapes[INPUT][1] // STRIDES[0]
+    early = takewhile(lambda node: shapes[node.name][1] != height, graph.nodes)
+    return {node.name: LayerTraining(frozen=True) for node in early if node.name in pretrained}
 
 
 def _image_sizes(dataset: DataSet) -> NDArray[np.float64]:

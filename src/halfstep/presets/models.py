@@ -53,7 +53,8 @@ def preset_for(
         definition = Definition(build(body, classes, fitted.size), preprocessing)
         used = definition.graph.tensors()
         start = Weights({key: each for key, each in body.tensors.items() if key in used})
-    return replace(definition, recipe=fitting.recipe_for(fitted, start, batch)), start
+    recipe = fitting.recipe_for(fitted, definition.graph, start, batch)
+    return replace(definition, recipe=recipe), start
 
 
 def _trained_before(preset: str, path: str, classes: int) -> tuple[Definition, Weights]:
