@@ -27,3 +27,13 @@ def test_boxes_are_tight_round_the_bright_pixels(seed):
         assert [np.ptp(xs) + 1, np.ptp(ys) + 1] == pytest.approx([w, h], abs=2.5)
         covered[box] = True
     assert (bright & ~covered).sum() < 0.02 * bright.sum()
+
+
+def test_hard_shapes_range_from_plain_to_lost_in_the_noise():
+    peaks = []
+    for seed in range(20):
+        image, rows = draw_scene(128, np.random.default_rng(seed), hard=True)
+        for x, y in (rows[rows[:, 4] > 0, :2] * 128).astype(int):  # A ring's centre is a hole.
+            peaks.append(image[y - 1 : y + 2, x - 1 : x + 2].mean((0, 1)).max())
+    faint, plain = np.quantile(peaks, [0.25, 0.95])
+    assert faint < 0.38 * 255 < 0.7 * 255 < plain

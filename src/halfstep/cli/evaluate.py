@@ -63,7 +63,8 @@ def _show_mistakes(analysis: "Analysis") -> None:
     else:
         rows = table("label \\ predicted", *map(analysis.name, classes))
         for label in classes:
-            rows.add_row(analysis.name(label), *(str(analysis.counts[label, x]) for x in classes))
+            counts = (str(analysis.counts[label, column] or "-") for column in classes)
+            rows.add_row(analysis.name(label), *counts)
     show("The commonest mistakes:" if left_out else "Confusion matrix:")
     show(rows)
     show("\nMost wrong:")

@@ -137,10 +137,10 @@ class Analysis:
             )
         return rows
 
-    def weakest_curves(self) -> list[ClassCurve]:
+    def commonest_curves(self) -> list[ClassCurve]:
         """As many as a chart has colours for, in the order of their classes."""
-        weakest = sorted(self.curves, key=lambda curve: sum(curve.precision))[:_COLOURS]
-        return sorted(weakest, key=lambda curve: curve.class_id)
+        commonest = sorted(self.curves, key=lambda curve: -self.labelled[curve.class_id])
+        return sorted(commonest[:_COLOURS], key=lambda curve: curve.class_id)
 
     def matrix(self, most: int) -> tuple[list[int | None], int]:
         """Its rows and columns, and how many classes with fewer mistakes it leaves out."""

@@ -159,15 +159,15 @@ def _score_charts(x: Axis, runs: Sequence[History]) -> Iterator[LineChart]:
 
 def analysis_charts(analysis: Analysis) -> Iterator[LineChart]:
     unit = linear([1.0])
-    if weakest := analysis.weakest_curves():
+    if shown := analysis.commonest_curves():
         curves = [
             Curve(at, _by_recall(each.precision), name=analysis.name(each.class_id))
-            for at, each in enumerate(weakest)
+            for at, each in enumerate(shown)
         ]
-        note = "precision by recall" + ("" if analysis.has_boxes else ", a class against the rest")
-        if len(weakest) < len(analysis.curves):
-            note += f", for the weakest {len(weakest)} of {len(analysis.curves)} classes"
-        yield LineChart("Precision and recall", note, unit, unit, curves)
+        note = "of each class" + ("" if analysis.has_boxes else " against the rest")
+        if len(shown) < len(analysis.curves):
+            note += f", for the commonest {len(shown)} of {len(analysis.curves)}"
+        yield LineChart("Precision by recall", note, unit, unit, curves)
     if (table := analysis.by_threshold) and analysis.best_threshold is not None:
         # Where no box is left, there is no precision.
         given = [row for row in zip(*astuple(table), strict=False) if row[2]]
