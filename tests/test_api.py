@@ -16,7 +16,9 @@ from halfstep import HalfstepError, console
 from halfstep.data.sources import open_dataset
 from halfstep.runtime import Session
 from tests.cli.conftest import cli
+from tests.cli.test_holdout_and_best import add_photos
 from tests.cli.test_train import after_step, assert_same_run
+from tests.presets.tiny import write_resnet
 from tests.training import tiny
 from tests.training.test_plain_modules import Classifier
 
@@ -66,6 +68,16 @@ def test_the_functions_give_what_the_commands_do(cli, digits, capsys):
 def test_a_mistake_is_a_halfstep_error(digits, options, message):
     with pytest.raises(HalfstepError, match=message):
         halfstep.train("mlp", digits, **options)
+
+
+def test_a_preset_takes_a_backbone_and_a_time():
+    add_photos(range(20))
+    write_resnet("tiny.safetensors")
+    run = halfstep.train("classifier", "photos", backbone=Path("tiny.safetensors"), minutes=0.001)
+    assert 0 < run.iterations < 10
+    assert "tiny.safetensors" in run.report.read_text().partition("starting weights")[2]
+    scores = halfstep.evaluate(run.best, Path("photos"))
+    assert (scores.split, scores.images) == ("holdout", run.metrics.images)
 
 
 def test_a_module_is_trained_in_place_and_saved_without_its_code(digits):

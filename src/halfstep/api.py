@@ -62,12 +62,13 @@ def train(
     """Trains into a run folder, as `halfstep train` does.
 
     Args:
-        model: What the command takes, or a module, which is trained in place. Your own is a
-            classifier: it gets levels from 0 to 1, and gives one logit for each class.
+        model: `"detector"`, `"classifier"`, a model's file, or a module, which is trained in
+            place. Your own is a classifier: it gets levels from 0 to 1, and gives one logit for
+            each class.
         data: The data set. Without a validation split, a fifth of it is held out.
         size: The height and width of a module's input. By default the first image's, up to 224.
-        options: The command's, with `_` for `-`: `epochs=5`, `lr=0.01`, `out="runs/a"`,
-            `resume=True`, `precision="fp32"` and so on.
+        options: The command's, with `_` for `-`: `minutes=5`, `backbone="random"`,
+            `out="runs/a"`, `resume=True`, `precision="fp32"` and so on.
 
     Returns:
         `run` (the folder), `weights`, `best`, `report`, `metrics` and the other keys of `--json`.

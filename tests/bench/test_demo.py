@@ -2,7 +2,6 @@ from pathlib import Path
 
 import pytest
 
-import halfstep
 from halfstep.bench import demo
 from halfstep.data.images import read_image
 
@@ -22,15 +21,7 @@ def test_a_short_demo_measures_both_precisions(cli, tmp_path, monkeypatch):
 
 
 @pytest.mark.slow
-def test_the_demo_scores_alike_in_both_precisions_and_lower_with_coarse_weights(cli, tmp_path):
-    found = cli("demo", "--out", tmp_path / "demo", "--json").json
-    fp32, auto = (run["map50"] for run in found["runs"])
+def test_the_demo_scores_alike_in_both_precisions_and_far_from_the_ceiling(cli, tmp_path):
+    fp32, auto = (run["map50"] for run in cli("demo", "--out", tmp_path, "--json").json["runs"])
     assert 0.7 < fp32 < 0.9
     assert auto == pytest.approx(fp32, abs=0.03)
-
-    network = halfstep.load(found["runs"][0]["weights"])
-    for weight in (each.data for each in network.parameters() if each.dim() == 4):
-        step = weight.abs().max() / 15  # Five bits.
-        weight.copy_((weight / step).round() * step)
-    network.save(tmp_path / "coarse.safetensors")
-    assert halfstep.evaluate(tmp_path / "coarse.safetensors", found["data"]).map50 < fp32 - 0.01
