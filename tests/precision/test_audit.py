@@ -39,6 +39,16 @@ def test_an_independent_trace_agrees(convnet, batch, trace, int16_kernels):
     assert (report["7"].backward.kernels, report["7"].emulated) == (("fp16",), False)
 
 
+def test_a_mask_may_be_cast_to_floats():
+    class Masked(nn.Linear):
+        def forward(self, x):
+            return super().forward(x * (x > 0).float())
+
+    model = nn.Sequential(Masked(4, 4))
+    install(model, "fp32", training=True)
+    assert audit(model, torch.randn(2, 4))["0"].forward.kernels == ("fp32",)
+
+
 @pytest.mark.parametrize("precision", PRESETS)
 def test_it_changes_nothing(convnet, batch, snapshot, precision, int16_kernels):
     runtime = install(convnet, precision, training=True)

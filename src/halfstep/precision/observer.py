@@ -82,8 +82,9 @@ class Observer(OperationWatcher):
         if kernel and kernel not in self.sides[layer, direction].kernels:
             self.sides[layer, direction].kernels.append(kernel)
 
+        copies = operands and (operation is TO_COPY or name == "clone")  # A mask has no floats.
         for output in floats_in(result):
-            source = self._held_in(operands[0]) if operation is TO_COPY or name == "clone" else None
+            source = self._held_in(operands[0]) if copies else None
             self._cast_from.pop(address_of(output), None)
             if source in HALVES and output.dtype == torch.float32:
                 self._cast_from[address_of(output)] = source
