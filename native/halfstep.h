@@ -145,6 +145,7 @@ typedef struct {
   int32_t standardized;  // `input` is such a copy
   int32_t fixed;         // the statistics are not the input's own, and so pass on no gradient
   int32_t group;         // above 1: so many channels in a row share their statistics
+  int32_t quick;         // swish may be off by 1e-4
   hs_image residual;     // `data` may be null
   hs_activation after;   // linear, or leaky if there is a residual
 } hs_norm;

@@ -66,7 +66,7 @@ struct HardSwish {
 // 1 / (1 + 2^x)
 HS_INLINE Floats quick_gate(Floats x) { return quick_divide(broadcast(1.f), 1.f + quick_exp2(x)); }
 
-// To 1e-4, for values that were rounded to FP16.
+// To 1e-4, a fifth of FP16's rounding.
 struct Swish {
   HS_INLINE Floats operator()(Floats x) const { return x * quick_gate(x * -kLog2E); }
   HS_INLINE Floats derivative(Floats x) const {
@@ -155,14 +155,14 @@ struct AnyFunction {
   }
 };
 
-// Calls `body` with the function and its derivative. `rounded`: its input comes from FP16.
+// Calls `body` with the function and its derivative. `quick`: swish may be off by 1e-4.
 template <class Body>
-HS_INLINE void with_activation(hs_activation activation, bool rounded, Body body) {
+HS_INLINE void with_activation(hs_activation activation, bool quick, Body body) {
   const int function = activation.function;
   if (function == HS_LINEAR) return body(Identity{});
   if (function == HS_LEAKY) return body(Leaky{broadcast(activation.slope)});
   if (function == HS_HARDSWISH) return body(HardSwish{});
-  if (function == HS_SWISH && rounded) return body(Swish{});
+  if (function == HS_SWISH && quick) return body(Swish{});
   if (function == HS_GELU || function == HS_GELU_ERF) return body(Gelu(function));
   body(AnyFunction{activation});
 }

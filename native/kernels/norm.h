@@ -33,9 +33,7 @@ class BatchNorm {
     const auto pass = [&](auto in, auto out) {
       using T = decltype(in);
       using U = decltype(out);
-      const bool quick =
-          sizeof(T) == 2 && !norm_.standardized && (operation == HS_NORM || sizeof(U) == 4);
-      with_activation(norm_.activation, quick, [&](auto function) {
+      with_activation(norm_.activation, norm_.quick, [&](auto function) {
         if (operation == HS_NORM) return forward<T, U>(b, function);
         if constexpr (sizeof(T) <= sizeof(U)) {
           operation == HS_NORM_SUMS ? gradient_sums<T, U>(b, function)
@@ -240,22 +238,23 @@ class BatchNorm {
       const Channels<T, U> in(norm_.input, b, c);
       const hs_image output = norm_.output, copy = norm_.copy;
       const Function activate = function;
-      if (const hs_image residual = norm_.residual; residual.data) {
-        const Leaky after{broadcast(norm_.after.function == HS_LEAKY ? norm_.after.slope : 1.f)};
-        return with_type(residual, [&](auto element) HS_LAMBDA {
-          for (int pixel = some.begin; pixel < some.end; ++pixel) {
-            const Floats other = load(in.template at<decltype(element)>(residual, pixel), in.lanes);
-            in.write(output, pixel, after(activate(in.normalized(in.centred(pixel))) + other));
-          }
-        });
-      }
       const Floats gain = load(b.gain + c);
-      for (int pixel = some.begin; pixel < some.end; ++pixel) {
-        const Floats x = in.centred(pixel);
-        in.write(output, pixel, activate(in.normalized(x)));
-        if (sizeof(T) == 4 && copy.data)
-          store(in.template at<Half>(copy, pixel), x * gain, in.lanes);
-      }
+      const auto each_pixel = [&](auto finish) HS_LAMBDA {
+        for (int pixel = some.begin; pixel < some.end; ++pixel) {
+          const Floats x = in.centred(pixel);
+          in.write(output, pixel, finish(activate(in.normalized(x)), pixel));
+          if (sizeof(T) == 4 && copy.data)
+            store(in.template at<Half>(copy, pixel), x * gain, in.lanes);
+        }
+      };
+      const hs_image residual = norm_.residual;
+      if (!residual.data) return each_pixel([](Floats y, int) HS_LAMBDA { return y; });
+      const Leaky after{broadcast(norm_.after.function == HS_LEAKY ? norm_.after.slope : 1.f)};
+      with_type(residual, [&](auto element) HS_LAMBDA {
+        each_pixel([&](Floats y, int pixel) HS_LAMBDA {
+          return after(y + load(in.template at<decltype(element)>(residual, pixel), in.lanes));
+        });
+      });
     });
   }
 

@@ -199,7 +199,7 @@ def test_the_audit_reports_the_program_and_changes_nothing():
     passed(ours, maps())
     before = copy.deepcopy(runtime_of(ours).findings)
     report = halfstep.audit(ours, maps(), strict=True)
-    assert (report["first"].forward.type, report["first"].backward.type) == ("fp16", "fp32")
+    assert (report["first"].forward.type, report["first"].backward.type) == ("fp32", "fp32")
     assert report["last"].forward.kernels[0].startswith("int16")
     assert report["norm"].reason == "in a native program"
     assert runtime_of(ours).findings == before

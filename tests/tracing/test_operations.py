@@ -171,6 +171,59 @@ def test_attention(heads, depth, tokens):
     assert_native_and_right(Transformer(heads, depth), torch.randn(2, tokens, 24))
 
 
+STEPS = {
+    "pointwise": lambda c: nn.Conv2d(c, c, 1),
+    "dense": lambda c: nn.Conv2d(c, c, 3, padding=1, bias=False),
+    "depthwise": lambda c: nn.Conv2d(c, c, 5, padding=2, groups=c),
+    "norm": lambda c: with_random_weights(nn.BatchNorm2d(c)),
+    "frozen": lambda c: with_random_weights(nn.BatchNorm2d(c)).eval(),
+    "group": lambda c: nn.GroupNorm(2, c),
+    "swish": lambda c: nn.SiLU(),
+    "blur": lambda c: nn.AvgPool2d(3, 1, 1),
+    "mix": lambda c: nn.Linear(c, c),
+    "layer": lambda c: nn.LayerNorm(c),
+    "join": lambda c: nn.Conv2d(2 * c, c, 1),
+    **dict.fromkeys(["add", "gate", "halves"], lambda c: nn.Identity()),
+}
+
+
+class Wired(nn.Module):
+    """Each step reads the latest value, and some an earlier one too."""
+
+    def __init__(self, steps, channels):
+        super().__init__()
+        self.steps, self.first = steps, nn.Conv2d(8, channels, 3, padding=1)
+        self.layers = nn.ModuleList(STEPS[kind](channels) for kind, _ in steps)
+        self.last = nn.Sequential(*(STEPS[kind](channels) for kind in ["pointwise", "dense"] * 2))
+
+    def forward(self, x):
+        values = [self.first(x)]
+        for (kind, back), layer in zip(self.steps, self.layers, strict=True):
+            y, other = values[-1], values[-1 - back % len(values)]
+            if kind in ("mix", "layer"):
+                y = layer(y.permute(0, 2, 3, 1)).permute(0, 3, 1, 2)
+            elif kind == "halves":
+                y = torch.cat([y.chunk(2, 1)[1], other.chunk(2, 1)[0]], 1)
+            elif kind == "gate":
+                y = y * other.mean((2, 3), keepdim=True).sigmoid()
+            else:
+                y = layer(torch.cat([y, other], 1) if kind == "join" else y)
+            values.append(y + other if kind == "add" else y)
+        return self.last(values[-1])
+
+
+@settings(max_examples=50)
+@given(
+    steps=st.lists(st.tuples(st.sampled_from(sorted(STEPS)), st.integers(0, 3)), max_size=9),
+    channels=st.sampled_from([12, 16, 34]),
+    size=st.sampled_from([(2, 3, 4), (1, 7, 5), (3, 12, 13)]),
+    layout=st.sampled_from([torch.contiguous_format, torch.channels_last]),
+)
+def test_any_wiring(steps, channels, size, layout):
+    model = Wired(steps, channels).to(memory_format=layout)
+    assert_native_and_right(model, maps(*size).contiguous(memory_format=layout), 1e-2)
+
+
 def test_other_operations_run_in_pytorch_between_two_programs():
     model = Around(lambda m, y: y.sin() + y.cumsum(2))
     assert_native_and_right(model, maps(), left=["sin", "cumsum", "add"])

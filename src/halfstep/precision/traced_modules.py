@@ -172,7 +172,7 @@ def in_programs(traces: Iterable[Traces]) -> dict[str, tuple[str, list[tuple[str
             kernels = found.get(call.layer, ("", []))[1] + (
                 [op.kernels] if isinstance(op, Conv) else []
             )
-            found[call.layer] = "fp16" if op.out in segment.narrow else "fp32", kernels
+            found[call.layer] = "fp16" if op.out in segment.rounded else "fp32", kernels
     return found
 
 

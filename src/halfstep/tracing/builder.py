@@ -1,6 +1,6 @@
 """The state of lowering some operations to native calls: where each value and gradient lies.
 
-Values on their way to a convolution are stored in FP16. Gradients are FP32, and so need no scale.
+What the backward pass needs is saved in FP16. Gradients are FP32, and so need no scale.
 """
 
 from collections.abc import Collection, Mapping, Sequence
@@ -66,10 +66,18 @@ class Builder:
         self,
         ops: Sequence[Op],
         narrow: Collection[Value],
+        rounded: Collection[Value],
         parts: Mapping[Value, tuple[Value, int, range]],
     ) -> None:
-        """`narrow` values are stored in FP16. `parts` are computed inside a concatenation."""
-        self.code, self.ops, self._narrow, self._parts = Assembler(), ops, narrow, parts
+        """The backward pass has `narrow` values in FP16, and the forward pass `rounded` ones.
+
+        `parts` are computed inside a concatenation.
+        """
+        self.code, self.ops, self._parts = Assembler(), ops, parts
+        self.narrow, self._rounded = narrow, rounded
+        self.copying: dict[View, range] = {}
+        """The calls that make each FP16 copy, which are idle unless the backward pass reads it."""
+        self._copies: dict[Value, View] = {}
         self.views: dict[Value, View] = {}
         self.wanted: set[Value] = set()
         """Those that need a gradient."""
@@ -89,6 +97,10 @@ class Builder:
             op.forward(self)
             if not self.wanted.isdisjoint(op.inputs):
                 self.wanted.update(op.outputs)
+            if op.out in self.narrow and not op.is_cheap and self.views[op.out].dtype == FP32:
+                x, start = self.views[op.out], self.code.time
+                copy = self.code.compute(self.code.new(x.shape, FP16, x.order), x)
+                self._copies[op.out], self.copying[copy] = copy, range(start, self.code.time)
 
     def backward(self, gradients: Mapping[Value, View]) -> None:
         """Leaves the inputs' gradients in `self.gradients`."""
@@ -101,8 +113,11 @@ class Builder:
     def read(self, value: Value) -> View:
         if value not in self.views:
             maker = self._makers.get(value)
-            if maker is None or not maker.is_cheap or value in self._parts:
-                return self._stored[value]
+            if value in self._parts:
+                whole, axis, span = self._parts[value]
+                return self.read(whole).narrow(axis, span)
+            if maker is None or not maker.is_cheap:
+                return self._copies.get(value) or self._stored[value]
             maker.forward(self)
         return self.views[value]
 
@@ -110,7 +125,7 @@ class Builder:
         return self._stored[value].order
 
     def type_of(self, value: Value) -> np.dtype[Any]:
-        return FP16 if value in self._narrow else FP32
+        return FP16 if value in (self.narrow if self.recomputing else self._rounded) else FP32
 
     def result(self, value: Value, order: Order) -> View:
         """Where to compute it. That has a `pitch` in this order."""

@@ -76,7 +76,7 @@ class Conv(Op):
         x, out = self._operand(b), self._as_map(b.result(self.out, self._order))
         bias = b.dense(b.read(self.bias)) if self.bias else None
         if self.in_fp32:
-            sums = b.code.new(out.shape) if bias or self.activation else out
+            sums = b.code.new(out.shape, FP32, CHANNELS_LAST) if bias or self.activation else out
             _multiply(b, sums, _matrix(x), _matrix(self._weights(b)).permute((1, 0)))
             if sums is not out:
                 shift = bias and bias.split((*bias.shape, 1, 1))
@@ -250,6 +250,8 @@ class Norm(Op):
         for call, sample in self._calls(b, self._source(b)):
             call.output, call.residual = _map(sample(out)), _map(residual and sample(residual))
             call.after = self.after or abi.Activation()
+            if not b.recomputing and (copy := self._copy(b)):
+                call.copy = _map(sample(copy))
             b.code.emit(Operation.NORM, call)
 
     def backward(self, b: Builder) -> None:
@@ -267,7 +269,7 @@ class Norm(Op):
         b.give(self.residual, g, owned)
 
     def _gradients(self, b: Builder, g: View, in_place: bool) -> None:
-        x, channels = b.rows(b.read(self.x), CHANNELS_LAST), self.x.shape[1]
+        x, channels = self._input(b), self.x.shape[1]
         sums = [b.code.new((self._count, channels)) for _ in range(2)]
         out = g if in_place else b.code.new(x.shape, FP32, CHANNELS_LAST)
         # Only the values that pooling chose have a gradient, so the sums need no others.
@@ -304,9 +306,18 @@ class Norm(Op):
         if self.pool:
             b.notes[self.out] = chosen = b.code.new(self.out.shape, x.dtype, CHANNELS_LAST)
             self.pool.select(b, x, chosen, b.vector(self.weight, channels, 1))
+        elif self.x in b.narrow and x.dtype == FP32 and not b.wanted.isdisjoint(self.inputs):
+            b.notes[self, "copy"] = b.code.new(x.shape, FP16, CHANNELS_LAST)
+
+    def _copy(self, b: Builder) -> View | None:
+        """Of its input, standardized, so that FP16 holds it whatever its size and offset."""
+        return b.notes.get((self, "copy"))
+
+    def _input(self, b: Builder) -> View:
+        return (self._copy(b) if b.recomputing else None) or b.rows(b.read(self.x), CHANNELS_LAST)
 
     def _source(self, b: Builder) -> View:
-        return b.notes[self.out] if self.pool else b.rows(b.read(self.x), CHANNELS_LAST)
+        return b.notes[self.out] if self.pool else self._input(b)
 
     def _calls(self, b: Builder, x: View) -> list[tuple[abi.Norm, Any]]:
         """For each set of statistics: a call, and a function that takes its samples of a view."""
@@ -319,6 +330,7 @@ class Norm(Op):
 
             call = abi.Norm(_map(sample(x)), weight=weight, bias=bias, eps=self.eps)
             call.activation = self.activation or abi.Activation()
+            call.standardized, call.quick = x is self._copy(b), self.x in b.narrow
             call.group = self.groups and channels // self.groups
             if self.mean is None:
                 call.mean, call.variance = (sample(each).address for each in b.notes[self])

@@ -84,13 +84,19 @@ def _with_wholes(op: Concat, makers: dict[Value, Op]) -> Concat:
     return replace(op, parts=parts)
 
 
-def narrow_values(ops: Sequence[Op], wide: Collection[Value]) -> set[Value]:
-    """Those to store in FP16: all that a convolution rounds anyway, and what leads up to that."""
+def narrow_values(ops: Sequence[Op], wide: Collection[Value], forward: bool = False) -> set[Value]:
+    """Those to save in FP16: all that a convolution rounds anyway, and what leads up to that.
+
+    With `forward`, those that the forward pass may read in FP16 too. That is only so around linear
+    layers: a stack of convolutions and batch norms would amplify the rounding.
+    """
     makers = {value: op for op in ops for value in op.outputs}
     readers: dict[Value, list[Op]] = defaultdict(list)
     narrow: set[Value] = set()
 
     def rounds(reader: Op, value: Value) -> bool:
+        if forward and isinstance(reader, Conv | Norm) and not _is_linear(reader):
+            return False
         if isinstance(reader, Conv):
             return value is reader.x and not reader.in_fp32
         if isinstance(reader, Norm | LayerNorm) and value is reader.x:
@@ -115,7 +121,8 @@ def narrow_values(ops: Sequence[Op], wide: Collection[Value]) -> set[Value]:
                 if isinstance(each, Select | Reshape)
                 for x in each.outputs
             ]
-            if value in wide or any(x in wide for x in views):
+            cornered = forward and any(map(_has_corner, (op, *readers[value])))
+            if value in wide or cornered or any(x in wide for x in views):
                 wide = {*wide, value}
             elif value.size >= SMALL and any(rounds(reader, value) for reader in readers[value]):
                 narrow.add(value)
@@ -124,17 +131,28 @@ def narrow_values(ops: Sequence[Op], wide: Collection[Value]) -> set[Value]:
     return narrow
 
 
+def _is_linear(op: Op) -> bool:
+    return isinstance(op, Conv) and op.is_linear
+
+
+def _has_corner(op: Op) -> bool:
+    """Where rounding can move a value to another slope."""
+    if isinstance(op, Activation):
+        return op.shows_slope
+    return isinstance(op, MaxPool | Norm) or (isinstance(op, Conv) and op.activation is not None)
+
+
 def _source(value: Value, makers: dict[Value, Op]) -> Op | None:
     maker = makers.get(value)
     return _source(maker.x, makers) if isinstance(maker, Select | Reshape) else maker
 
 
-def parts_of(ops: Sequence[Op], narrow: Collection[Value]) -> dict[Value, tuple[Value, int, range]]:
-    """The values that can be computed where a concatenation needs them."""
+def parts_of(ops: Sequence[Op], *kinds: Collection[Value]) -> dict[Value, tuple[Value, int, range]]:
+    """The values that can be computed inside a concatenation, being of the same `kinds` as it."""
     made = {op.out for op in ops if not isinstance(op, Select | Reshape | Sum)}
     parts: dict[Value, tuple[Value, int, range]] = {}
     for op in ops:
         for value, span in op.spans if isinstance(op, Concat) else ():
-            if value in made and (value in narrow) == (op.out in narrow):
+            if value in made and all((value in each) == (op.out in each) for each in kinds):
                 parts.setdefault(value, (op.out, op.axis, span))  # type: ignore[attr-defined]
     return parts

@@ -128,8 +128,9 @@ class Program:
         """`wide` values must not be stored in FP16."""
         tracked = [op.running for op in ops if isinstance(op, Norm) and op.running]
         ops = passes.fused(ops, outputs)
-        self.narrow = narrow = passes.narrow_values(ops, {*wide, *outputs})
-        self._builder = b = Builder(ops, narrow, passes.parts_of(ops, narrow))
+        narrow = passes.narrow_values(ops, {*wide, *outputs})
+        self.rounded = rounded = passes.narrow_values(ops, {*wide, *outputs}, forward=True)
+        self._builder = b = Builder(ops, narrow, rounded, passes.parts_of(ops, narrow, rounded))
         self._inputs, self._outputs, self._memory = list(inputs), outputs, memory
         for value, x in inputs.items():
             b.views[value] = View(b.code.new(value.shape).address, FP32, value.shape, x.stride())
@@ -155,6 +156,13 @@ class Program:
         self._backwards = {tuple(self.differentiable): backward.placed()}
 
         homes = dict(self._homes)
+        idle = {
+            time
+            for copy, times in b.copying.items()
+            if _buffer(copy) not in homes
+            for time in times
+        }
+        calls = [call for time, call in enumerate(calls) if time not in idle]
         for index, (view, like) in enumerate(zip(results, self._results, strict=True)):
             self._hand_out(view, like, homes, _TENSORS + len(inputs) + index)
         self._forward = _Linked(calls + b.code.take_calls())

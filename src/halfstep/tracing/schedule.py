@@ -65,8 +65,8 @@ class Segment:
             Program, [*calls.values()], outputs=self.outputs, wide=wide, memory=memory
         )
         self._programs: dict[object, Program] = {}
-        self.narrow: Collection[Value] = ()
-        """What the latest pass stored in FP16."""
+        self.rounded: Collection[Value] = ()
+        """What the latest forward pass had in FP16."""
 
     def run(self, tensors: Tensors, updates: Updates, watching: Watching | None) -> None:
         inputs = [tensors[x].clone() if x in self._cloned else tensors[x] for x in self.inputs]
@@ -74,7 +74,7 @@ class Segment:
         key = tuple((given[x].stride(), given[x].requires_grad) for x in self._varying)
         if key not in self._programs:
             self._programs[key] = self._compile(given)
-        self.narrow = self._programs[key].narrow
+        self.rounded = self._programs[key].rounded
         state = _Pass(self, self._programs[key], tensors, updates, watching)
         tensors.update(zip(self.outputs, _Node.apply(state, *inputs), strict=True))
 

@@ -157,7 +157,7 @@ class Norm(Structure):
         ("activation", Activation),
         ("pool", Pool),
         ("copy", Image),
-        *_fields(c_int32, "standardized fixed group"),
+        *_fields(c_int32, "standardized fixed group quick"),
         ("residual", Image),
         ("after", Activation),
     )
