@@ -14,7 +14,7 @@ from safetensors import safe_open
 from halfstep.ui.runs import Run, last_error
 from halfstep.ui.workspace import Workspace
 from tests.cli.conftest import cli
-from tests.report.logs import read_log
+from tests.report.logs import read_log, records, write
 from tests.ui.conftest import Server, eventually, text_of
 
 __all__ = ["cli"]
@@ -74,6 +74,16 @@ def test_a_killed_job_fails_and_stopping_it_signals_nobody(browser, root, starte
     browser.post("/run/stop", run=key)
     bystander.communicate(b"\n")
     assert bystander.returncode == 0
+
+
+def test_a_twin_of_a_timed_run_takes_its_iterations(browser, root, started):
+    key = browser.queue("a", model="classifier", unit="minutes", precision="bf16", twin="on")
+    browser.wait_for(key, "starting")
+    write(root / key, records("bf16", steps=37))
+    browser.site.queue._children[0].kill()
+    browser.wait_for("runs/a-fp32", "starting")
+    assert " ".join(started[1][3:]) == "--precision fp32 --iterations 37 --out runs/a-fp32"
+    assert "Compare with its twin" in browser.text("/run", run=key)
 
 
 def test_the_message_of_a_failure_is_found():

@@ -91,13 +91,13 @@ def _commands(fields: Mapping[str, str]) -> dict[str, object]:
     except HalfstepError as error:
         return {"lines": [], "lack": str(error)}
     lines = [shlex.join(["halfstep", *words]) for words in commands]
-    return {"lines": lines, "lack": ""}
+    return {"lines": lines, "lack": "", "timed_twin": len(lines) > 1 and "minutes" in settings}
 
 
 def _settings(fields: Mapping[str, str]) -> Settings:
     rest = {name: text for name, text in fields.items() if name not in LENGTHS}
-    if (unit := fields.get("unit")) in LENGTHS and fields.get("length"):
-        rest[str(unit)] = fields["length"]
+    if length := fields.get("length"):
+        rest[fields["unit"] if fields.get("unit") in LENGTHS else LENGTHS[0]] = length
     elif fields.get("model") in ("cnn", "mlp"):
         raise HalfstepError(f"{fields['model']} does not say how long to train. Give a length.")
     return settings_of(rest)

@@ -118,7 +118,7 @@ class Queue:
         return sorted(ours, key=lambda each: each[1].queued or 0)
 
     def _start(self, run: Run, job: Job) -> None:
-        job = replace(job, queued=None, log_bytes=run.log_bytes())
+        job = replace(self._with_twins_length(job), queued=None, log_bytes=run.log_bytes())
         with writing(run.output):
             run.output.unlink(missing_ok=True)
             with open(run.output, "ab", buffering=0, opener=no_links) as output:
@@ -143,6 +143,17 @@ class Queue:
         if job.resume and run.checkpoints():  # A checkpoint has the other settings.
             settings = {name: settings[name] for name in ("model", "data") if name in settings}
         return command(settings, run.path, self._workspace) + ["--resume"] * job.resume
+
+    def _with_twins_length(self, job: Job) -> Job:
+        """In the same minutes a slower twin would train less, and the scores would not compare."""
+        if not (job.twin_of and "minutes" in job.settings):
+            return job
+        with suppress(HalfstepError):
+            first = self._status(Run(self._workspace.path(job.twin_of)))
+            if first.state == "finished":
+                rest = {name: text for name, text in job.settings.items() if name != "minutes"}
+                return replace(job, settings=rest | {"iterations": str(first.outline.iteration)})
+        return job
 
     def _status(self, run: Run) -> Status:
         return status_of(self._workspace, run, self._logs, math.inf)

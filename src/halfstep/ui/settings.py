@@ -25,13 +25,14 @@ PRECISIONS = {
     "pure-bf16": "weights in 16 bits too",
 }
 STORED_TYPES = ("fp32", "fp16", "bf16")
-LENGTHS = ("epochs", "iterations")
+LENGTHS = ("minutes", "epochs", "iterations")
 
 _FLAGS = {
     "backbone": "--backbone",
     "weights": "--weights",
     "precision": "--precision",
     "save_precision": "--save-precision",
+    "minutes": "--minutes",
     "epochs": "--epochs",
     "iterations": "--iterations",
     "batch": "--batch",
@@ -113,7 +114,7 @@ def _word(name: str, text: str, workspace: Workspace) -> str:
         span = _WHOLE[name]
         is_valid = text.isascii() and text.isdecimal() and len(text) < 20 and int(text) in span
         wanted = f"a whole number from {span.start} to {span.stop - 1:,}"
-    elif name == "rate":
+    elif name in ("minutes", "rate"):
         is_valid, wanted = _is_positive(text), "a number above 0"
     elif name == "save_precision":
         is_valid, wanted = text in STORED_TYPES, ", ".join(STORED_TYPES)
