@@ -48,7 +48,7 @@ class Gate:
         header = request.headers.get("Authorization", "").rpartition(" ")[2]
         others = header, request.cookies.get(_cookie(), "")
         if not (g.signs_in or any(map(self._is_token, others))):
-            abort(401, "Open the address that `halfstep ui` printed, with its token.")
+            abort(401, "Open the address that the server printed, with its token.")
         g.is_admitted = True
 
     def seal(self, response: Response) -> Response:
