@@ -213,6 +213,15 @@ def test_runs_are_compared_as_in_the_report(browser, root):
     assert browser.get("/compare", run=["a", "a"]).status_code == 400
 
 
+@pytest.mark.parametrize(("steps", "verdict"), [(20, "As accurate:"), (30, "not like for like")])
+def test_a_timed_run_is_like_one_of_as_many_iterations(browser, root, steps, verdict):
+    request = template("start")["request"] | {"iterations": None, "minutes": 1}
+    timed = records("bf16", request=request, iterations=1000)
+    write(root / "a", [x | {"last": 20} if x["event"] == "step" else x for x in timed])
+    write(root / "b", records(steps=steps))
+    assert verdict in text_of(browser.settled("/compare", run=["a", "b"]))
+
+
 def test_a_log_that_was_cut_short_and_grew_again_is_read_anew(browser, root):
     for steps, score in ((20, 0.25), (30, 0.5), (10, 0.75)):
         write(root / "a", records(steps=steps, score=score))

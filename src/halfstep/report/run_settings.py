@@ -117,6 +117,8 @@ class RunSettings:
     def differences(self, other: "RunSettings") -> list[str]:
         """The names of the rows."""
         ours, theirs = self.rows | self.identities, other.rows | other.identities
+        if self.iterations == other.iterations:  # One of them may have been asked for in minutes.
+            ours.pop("length", None)
         return [name for name in ours if ours[name] != theirs.get(name)]
 
 
