@@ -27,6 +27,7 @@ SHORTENED = {"--iterations": "3", "--epochs": "1"}
 _RECIPES = ("import lightning", "from accelerate", "from ultralytics")
 TESTED_ELSEWHERE = {
     "halfstep demo": "tests/bench/test_demo.py",
+    "halfstep ui": "tests/ui/test_chromium.py",
     "from transformers": "tests/engine/test_resnet50.py",
     **dict.fromkeys(_RECIPES, "tests/integrations/test_recipes.py"),
     "tensorboard ": "tests/report/test_live.py",
