@@ -121,6 +121,26 @@ def test_the_gradient_at_a_returned_feature_map_includes_the_layers_after_it():
     assert is_traced_whole(assert_as_plain(WithFeatures(None, norm=nn.BatchNorm2d(16)), run))
 
 
+class WithLoss(Around):
+    def forward(self, x):
+        return self.loss(x) if isinstance(x, dict) else super().forward(x)
+
+    def loss(self, batch):
+        self.seen += 1
+        return self.forward(batch["images"]).square().mean()
+
+
+def test_a_module_that_calls_itself_to_add_a_loss():
+    plain = WithLoss(lambda m, y: F.silu(m.norm(y)), norm=nn.BatchNorm2d(16), seen=0)
+    ours = assert_as_plain(plain, lambda m: torch.autograd.grad(m({"images": maps()}), weights(m)))
+    before = ours.norm.running_var.clone()
+    with pytest.warns(halfstep.HalfstepWarning):
+        ours({"images": maps() * torch.nan})
+    assert torch.equal(ours.norm.running_var, before)
+    assert ours.seen == 3
+    assert is_traced_whole(ours)
+
+
 def test_an_output_has_the_plain_models_layout_and_may_be_changed_in_place():
     def run(model):
         y = model(maps())

@@ -59,6 +59,8 @@ class Context:
     pack: object = None
     """The hook that last took saved tensors, which shows where a checkpoint starts and ends."""
     depth_offset: int = 0
+    calls: int = 0
+    """Of layers, but for those in a traced module."""
 
     def in_own_autocast(self) -> bool:
         return self.depth is not None and autocast_depth() > self.depth

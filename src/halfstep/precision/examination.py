@@ -39,6 +39,8 @@ class Findings:
     """The layers that multiply in FP32, with the reason."""
     wide: list[str] = field(default_factory=list)
     """The values that are stored in FP32."""
+    wrapper: str = ""
+    """The kind of call, if any, in which the module calls nothing but itself, as to add a loss."""
 
     def count_pass(self, peaks: list[int], first: str) -> bool:
         """Whether to examine this pass."""

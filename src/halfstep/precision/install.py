@@ -19,7 +19,13 @@ from halfstep.precision.hooks import has_users_hook
 from halfstep.precision.layout import in_plain_layout, is_channels_last, make_contiguous
 from halfstep.precision.runtime import RUNTIME, PatchedModule, Runtime, restore, runtime_of
 from halfstep.precision.storage import TO_FP32, each_tensor, tensors_in
-from halfstep.precision.traced_modules import NOT_RUN, run_traced, while_tracing
+from halfstep.precision.traced_modules import (
+    NOT_RUN,
+    is_wrapper,
+    note_wrapper,
+    run_traced,
+    while_tracing,
+)
 from halfstep.precision.wrappers import distributed_wrapper, unwrap
 from halfstep.torch_compat import autocast_depth, hooks_of, in_function_transform
 
@@ -62,7 +68,9 @@ def _enter(layer: PatchedModule, /, *args: Any, **kwargs: Any) -> Any:
 
 def _outermost(layer: PatchedModule, args: Any, kwargs: Any) -> Any:
     runtime, transformed = layer.runtime, _is_transformed(args)
-    if layer.may_be_traced and torch.is_grad_enabled() and not transformed:
+    if traces := layer.may_be_traced and torch.is_grad_enabled() and not transformed:
+        if is_wrapper(layer, args, kwargs):
+            return layer.variants["plain"](*args, **kwargs)
         result = run_traced(layer, args, kwargs, None, lambda: not runtime.change_in(layer.module))
         if result is not NOT_RUN:
             runtime.count_pass()
@@ -76,7 +84,10 @@ def _outermost(layer: PatchedModule, args: Any, kwargs: Any) -> Any:
     if change:
         runtime.plan_again()
         return layer.module.forward(*args, **kwargs)
-    return call(forward)
+    result = call(forward)
+    if traces:
+        note_wrapper(layer, args, kwargs, forward.context)
+    return result
 
 
 def _is_transformed(args: Any) -> bool:
@@ -93,6 +104,7 @@ def _inner(context: Context, layer: PatchedModule, args: Any, kwargs: Any) -> An
     if context.variant == "plain":
         return layer.variants["plain"](*args, **kwargs)
     module = layer.module
+    context.calls += 1
     context.skipped_gradients |= not torch.is_grad_enabled()
     if type(module) is nn.Dropout and module.training and module.p:
         args = each_tensor(lambda x: in_plain_layout(x, context, module.inplace), args)

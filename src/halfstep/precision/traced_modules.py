@@ -22,6 +22,7 @@ from halfstep.precision.plan import TRACED
 from halfstep.precision.runtime import PatchedModule, Runtime
 from halfstep.precision.text import mention
 from halfstep.torch_compat import (
+    buffers_of,
     dispatch_depth,
     function_modes,
     in_backward,
@@ -89,7 +90,7 @@ class Traces:
 
     def __init__(self) -> None:
         self.found: list[tuple[object, _Traced]] = []
-        self.refused: set[object] = set()
+        self.refused: set[str] = set()
         """The kinds of call for which it has to run its own code."""
         self.credit: float = _FREE_TRACES
         self.noted: Schedule | None = None
@@ -106,7 +107,7 @@ def run_traced(
     """The module's result, or `NOT_RUN`. `context` is that of the pass around it, if any."""
     runtime, module = layer.runtime, layer.module
     traces: Traces = runtime.traces.get(module) or runtime.traces.setdefault(module, Traces())
-    kind = (module.training, *map(type, args), *kwargs)
+    kind = _kind_of_call(module, args, kwargs)
     if kind in traces.refused or not _is_unobserved(runtime, module):
         return NOT_RUN
     leaves, structure = tree_flatten((args, kwargs))
@@ -150,6 +151,35 @@ def run_traced(
                 or f"{mention(layer.name)} is not traced, since {reason}",
             )
             return NOT_RUN
+
+
+def note_wrapper(layer: PatchedModule, args: Any, kwargs: Any, context: Context) -> None:
+    """After a pass of the module's own code."""
+    only_itself = context.calls == 1 and context.choices == {layer.name: ""}
+    findings, kind = (
+        layer.runtime.findings.get(layer.name),
+        _kind_of_call(layer.module, args, kwargs),
+    )
+    if (
+        findings
+        and only_itself
+        and not buffers_of(layer.module)
+        and args
+        and not isinstance(args[0], Tensor)
+    ):
+        findings.wrapper = kind
+
+
+def is_wrapper(layer: PatchedModule, args: Any, kwargs: Any) -> bool:
+    """Then its code needs no watching: the inner call looks after itself."""
+    findings = layer.runtime.findings.get(layer.name)
+    if not (findings and findings.wrapper) or torch.is_autocast_enabled("cpu"):
+        return False
+    return findings.wrapper == _kind_of_call(layer.module, args, kwargs)
+
+
+def _kind_of_call(module: nn.Module, args: Any, kwargs: Any) -> str:
+    return f"{module.training} {[type(each).__name__ for each in args]} {[*kwargs]}"
 
 
 def while_tracing(tracer: Tracer, layer: PatchedModule, args: Any, kwargs: Any) -> Any:
