@@ -217,6 +217,7 @@ def test_runs_are_compared_as_in_the_report(browser, root):
 def test_a_timed_run_is_like_one_of_as_many_iterations(browser, root, steps, verdict):
     request = template("start")["request"] | {"iterations": None, "minutes": 1}
     timed = records("bf16", request=request, iterations=1000)
+    timed[0]["recipe"]["schedule"]["burn_in"] = 250
     write(root / "a", [x | {"last": 20} if x["event"] == "step" else x for x in timed])
     write(root / "b", records(steps=steps))
     assert verdict in text_of(browser.settled("/compare", run=["a", "b"]))

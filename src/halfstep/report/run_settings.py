@@ -23,6 +23,8 @@ AFFECTING = {
 """The rows in which two runs must agree, for a difference to be the precision's."""
 _NOT_RECIPE = ("batch", "subdivisions", "iterations", "augmentation", "training_feed", "test_feed")
 """These have rows of their own, or say where the data is and not what is done with it."""
+_FITTED = ("burn_in", "steps", "step", "gamma", "cycle")
+"""The schedule's fields that follow the length. A timed run logs them for its first guess."""
 
 
 @dataclass(frozen=True)
@@ -84,6 +86,7 @@ class RunSettings:
     data: str = ""
     asked: str = ""
     iterations: int = 0
+    is_timed: bool = False
     names: tuple[str, ...] = ()
     multiply_adds: dict[str, int] = field(default_factory=dict)
     rows: dict[str, str] = field(default_factory=dict)
@@ -99,6 +102,7 @@ class RunSettings:
             data=file_name(request["data"]) or "its own data",
             asked=file_name(request.get("precision")),
             iterations=int(opening["iterations"]),
+            is_timed=bool(request.get("minutes")),
             names=tuple(map(str, opening["names"])),
             multiply_adds={name: int(count) for name, count in opening["multiply_adds"].items()},
             rows=_rows(opening),
@@ -117,8 +121,12 @@ class RunSettings:
     def differences(self, other: "RunSettings") -> list[str]:
         """The names of the rows."""
         ours, theirs = self.rows | self.identities, other.rows | other.identities
-        if self.iterations == other.iterations:  # One of them may have been asked for in minutes.
-            ours.pop("length", None)
+        if ours and theirs and (self.is_timed or other.is_timed):
+            for each in (ours, theirs):
+                schedule = each["recipe"]["schedule"] | dict.fromkeys(_FITTED)
+                each["recipe"] = each["recipe"] | {"schedule": schedule}
+            if self.iterations == other.iterations:
+                del ours["length"]
         return [name for name in ours if ours[name] != theirs.get(name)]
 
 

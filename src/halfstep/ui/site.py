@@ -20,7 +20,7 @@ from halfstep.ui.worker import Workers
 from halfstep.ui.workspace import Workspace
 
 UPLOAD_BYTES = 32 << 20
-PATIENCE = 0.4
+PATIENCE = 0.3
 """Seconds that a page waits for slow work, before it shows that the work goes on."""
 
 
