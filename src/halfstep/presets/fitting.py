@@ -2,7 +2,7 @@
 
 import math
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import takewhile
 
 import numpy as np
@@ -22,7 +22,7 @@ _SMALL_OBJECT = 16
 _DETECTOR_SIDES, _CLASSIFIER_SIDES = (256, 640), (96, 224)
 """The range of the square root of the input's area."""
 _LARGE_OBJECT = 0.35
-"""Of the image's side. A mosaic's tiles would cut most such objects to pieces."""
+"""Of the image's side. Such pictures are like those that the backbone was trained on."""
 _USUAL_WEIGHT = 0.25
 """The root mean square of the pretrained weights that take the full rate."""
 
@@ -35,6 +35,8 @@ class Fitted:
     """To train on in all."""
     rate: float
     augmentation: Augmentation
+    backbone_factor: float = 1.0
+    """For the rate of pretrained layers."""
 
 
 def for_detection(dataset: DetectionSet) -> Fitted:
@@ -57,11 +59,12 @@ def for_detection(dataset: DetectionSet) -> Fitted:
     crowded = max(len(boxes) / len(samples), 1) ** 0.3
     images = max(250 * len(dataset) ** 0.7 / crowded, 5 * len(dataset), 1600)
     large = np.median(shares) > _LARGE_OBJECT
-    zoom = Zoom(scale=(0.6, 1.25), aspect=1.25, shift=0.1)
-    if not large:
-        zoom = Zoom(scale=(0.75, 1.3), aspect=1.2, shift=0.05, mosaic=0.5, mosaic_until=0.85)
+    zoom = Zoom(scale=(0.75, 1.3), aspect=1.2, shift=0.05, mosaic=0.5, mosaic_until=0.85)
+    if large:  # They vary more in size and place, and a mosaic's tiles cut them to pieces.
+        zoom = replace(zoom, scale=(0.55, 1.3), aspect=1.25, shift=0.1, mosaic=0.35)
     augmentation = Augmentation(flip=True, hue=0.015, saturation=1.4, exposure=1.3, zoom=zoom)
-    return Fitted(size, 8 if len(dataset) < 2000 else 16, images, 2e-3, augmentation)
+    batch = 8 if len(dataset) < 2000 else 16
+    return Fitted(size, batch, images, 2e-3, augmentation, 0.25 if large else 1.0)
 
 
 def for_classification(dataset: ClassificationSet) -> Fitted:
@@ -85,11 +88,11 @@ def recipe_for(fitted: Fitted, graph: Graph, weights: Weights, batch: int | None
         schedule=Schedule(rate=fitted.rate, policy="poly", power=1.0, burn_in=burn_in),
         augmentation=fitted.augmentation,
         average=0.05,
-        layers=_backbone_rates(weights) | _frozen_start(graph, weights),
+        layers=_backbone_rates(weights, fitted.backbone_factor) | _frozen_start(graph, weights),
     )
 
 
-def _backbone_rates(weights: Weights) -> dict[str, LayerTraining]:
+def _backbone_rates(weights: Weights, common: float) -> dict[str, LayerTraining]:
     """Adam's steps have one size, and one training recipe leaves weights ten times another's.
 
     Powers of two keep the optimiser's groups few.
@@ -99,7 +102,7 @@ def _backbone_rates(weights: Weights) -> dict[str, LayerTraining]:
         if key.startswith(PREFIX) and key.endswith(".conv.weight"):
             level = math.sqrt(np.square(tensor, dtype=np.float32).mean()) / _USUAL_WEIGHT
             factor = 2.0 ** round(math.log2(min(max(level, 1 / 16), 1)))
-            layers[layer_of(key)] = LayerTraining(rate_factor=factor)
+            layers[layer_of(key)] = LayerTraining(rate_factor=common * factor)
     return layers
 
 
