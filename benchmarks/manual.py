@@ -12,6 +12,7 @@ from typing import Any
 
 from benchmarks import accuracy, chart, datasets, dynamo, guard, long_run, loops, report
 from benchmarks.deployment import report as deployment_report
+from benchmarks.detectors import report as detectors_report
 from benchmarks.distributed import link
 from benchmarks.onnx_files import report as onnx_report
 from benchmarks.peers import report as inference_report
@@ -38,6 +39,7 @@ TABLES: dict[str, Callable[[Record], str]] = {
     ),
     "datasets": lambda record: datasets.markdown(record["images"], record["formats"]),
     "deployment": deployment_report.markdown,
+    "detectors": lambda record: detectors_report.markdown(record["models"]),
     "distributed-link": lambda record: "\n\n".join(
         [link.steps_table(record["steps"]), link.model_table(record["model"])]
     ),

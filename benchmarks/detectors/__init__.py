@@ -1,0 +1,1 @@
+"""Detectors trained on BCCD against the clock."""
