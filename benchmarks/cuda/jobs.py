@@ -19,7 +19,7 @@ class Settings:
     warm_up: int = 3
     compiler: str = "inductor"
     resnet_size: int = 224
-    demo_images: tuple[int, int] = (512, 128)
+    demo_images: tuple[int, int] = (512, 512)
     """To train on and to score on."""
     demo_iterations: int | None = None
     """None: as `halfstep demo`."""

@@ -23,5 +23,5 @@ def test_a_short_demo_measures_both_precisions(cli, tmp_path, monkeypatch):
 @pytest.mark.slow
 def test_the_demo_scores_alike_in_both_precisions_and_far_from_the_ceiling(cli, tmp_path):
     fp32, auto = (run["map50"] for run in cli("demo", "--out", tmp_path, "--json").json["runs"])
-    assert 0.7 < fp32 < 0.9
-    assert auto == pytest.approx(fp32, abs=0.03)
+    assert 0.85 < fp32 < 0.95
+    assert auto == pytest.approx(fp32, abs=0.015)

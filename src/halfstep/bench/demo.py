@@ -28,10 +28,11 @@ from halfstep.training.run_folder import default_folder
 from halfstep.training.trainer import Trainer
 
 MODEL = Path(__file__).with_name("demo.cfg")
-_SCORE_EVERY = 75
+_SCORE_EVERY = 150
 """By then every image has been loaded. The memory is read before scoring takes its own."""
 _PRECISIONS = ("fp32", "auto")
-_TRAINING_IMAGES, _TEST_IMAGES = 512, 256
+_TRAINING_IMAGES, _TEST_IMAGES = 512, 512
+"""With fewer to score on, luck alone would often part the two runs by a point."""
 _SHOWN_IMAGES = 3
 _ZOOM, _MARGIN, _CAPTION = 4, 8, 40
 

@@ -1,7 +1,7 @@
 """A synthetic detection set: small shapes on dim, cluttered backgrounds.
 
-In its `hard` form they fade into noise by degrees, and their colours only hint at their classes.
-Some are then always on the edge of being found, so any loss of accuracy moves the score.
+In its `hard` form they fade into noise by degrees. Some are then always on the edge of being
+found, so a loss of accuracy moves the score.
 """
 
 import colorsys
@@ -21,8 +21,8 @@ _HUES = (0.52, 0.33, 0.96, 0.13)
 _SIDES = (0.10, 0.23)
 """The range of an object's size, as a fraction of the image's."""
 _SUBPIXEL_BITS = 4
-_FAINTEST, _HUE_SPREAD, _NOISE = 0.03, 0.2, 14
-"""In the hard form: the least opacity, how far a hue strays, and the deviation of the levels."""
+_FAINTEST, _NOISE = 0.03, 14
+"""In the hard form: the least opacity, and the deviation of the levels."""
 
 _Colour = tuple[float, float, float]
 
@@ -56,7 +56,6 @@ def draw_scene(
 ) -> tuple[Image, NDArray[np.float64]]:
     """An image, and rows of its objects' centre x, centre y, width, height and class."""
     image = _background(size, random)
-    spread = _HUE_SPREAD if hard else 0.05
     rows: list[list[float]] = []
     taken: list[tuple[NDArray[np.float64], float]] = []
     for _ in range(random.integers(4, 10)):
@@ -67,7 +66,7 @@ def draw_scene(
         taken.append((centre, radius))
         kind = int(random.integers(len(NAMES)))
         outlines = [centre + radius * points for points in _outlines(NAMES[kind], random)]
-        hue = _HUES[kind] + random.uniform(-spread, spread)
+        hue = _HUES[kind] + random.uniform(-0.05, 0.05)
         behind = image.copy()
         _fill(image, [points + radius * 0.12 for points in outlines], (12, 14, 22))
         _fill(image, outlines, _colour(hue, random.uniform(0.5, 0.8), random.uniform(0.85, 1)))
