@@ -120,7 +120,8 @@ class RunSettings:
 
     def differences(self, other: "RunSettings") -> list[str]:
         """The names of the rows."""
-        ours, theirs = self.rows | self.identities, other.rows | other.identities
+        ours: dict[str, Any] = self.rows | self.identities
+        theirs: dict[str, Any] = other.rows | other.identities
         if ours and theirs and (self.is_timed or other.is_timed):
             for each in (ours, theirs):
                 schedule = each["recipe"]["schedule"] | dict.fromkeys(_FITTED)
