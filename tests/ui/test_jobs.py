@@ -14,7 +14,7 @@ from safetensors import safe_open
 from halfstep.ui.runs import Run, last_error
 from halfstep.ui.workspace import Workspace
 from tests.cli.conftest import cli
-from tests.report.logs import read_log, records, write
+from tests.report.logs import FIXTURE, read_log, records, write
 from tests.ui.conftest import Server, eventually, text_of
 
 __all__ = ["cli"]
@@ -84,6 +84,16 @@ def test_a_twin_of_a_timed_run_takes_its_iterations(browser, root, started):
     browser.wait_for("runs/a-fp32", "starting")
     assert " ".join(started[1][3:]) == "--precision fp32 --iterations 37 --out runs/a-fp32"
     assert "Compare with its twin" in browser.text("/run", run=key)
+
+
+def test_a_stored_job_starts_unless_it_is_of_a_later_version(browser, root, started):
+    stored = (FIXTURE.parent / "job-v1.json").read_text()
+    for name, text in {"a": stored.replace('"version": 1', '"version": 2'), "b": stored}.items():
+        (root / "runs" / name).mkdir(parents=True)
+        (root / "runs" / name / "job.json").write_text(text)
+        browser.site.queue.advance()
+    assert started == [("train", "mlp", "digits", "--epochs", "2", "--out", "runs/b")]
+    assert "job.json has version 2" in browser.text("/run", run="runs/a")
 
 
 def test_the_message_of_a_failure_is_found():

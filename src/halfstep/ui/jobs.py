@@ -19,7 +19,7 @@ from halfstep.errors import HalfstepError, shortened
 from halfstep.files import outside, writing
 from halfstep.ui.catalog import RUNS, Catalog
 from halfstep.ui.logs import Logs
-from halfstep.ui.runs import Job, Run, is_locked, no_links
+from halfstep.ui.runs import JOB, Job, Run, is_locked, no_links
 from halfstep.ui.settings import Settings, command, settings_of
 from halfstep.ui.status import Status, status_of
 from halfstep.ui.workspace import Workspace
@@ -136,6 +136,8 @@ class Queue:
 
     def _command(self, run: Run, job: Job) -> list[str]:
         """Checked anew at the start: the files may have changed, and anyone can write a job."""
+        if job.version != Job.version:
+            raise HalfstepError(f"{JOB} has version {job.version}. Upgrade Halfstep.")
         for path in (run.path, *run.files()[1]):
             if not self._workspace.holds(path):
                 raise outside(self._workspace.relative(path), self._workspace.root)

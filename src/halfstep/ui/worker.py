@@ -3,12 +3,14 @@
 Reading a data set or loading a model then neither stalls the server nor can crash it.
 """
 
+import os
 import subprocess
 import sys
 import threading
 import time
 import traceback
 from collections.abc import Callable, Hashable
+from contextlib import suppress
 from multiprocessing.connection import Connection, Pipe
 from typing import Any, Concatenate, Generic, ParamSpec, TypeVar, cast
 
@@ -125,7 +127,6 @@ def _serve(connection: Connection) -> None:
 
 
 if __name__ == "__main__":
-    try:
+    with suppress(EOFError, OSError):
         _serve(Connection(sys.stdin.fileno()))
-    except (EOFError, OSError):
-        sys.exit()
+    os._exit(0)  # An orderly exit aborts if a thread is still in OpenCV.
