@@ -10,7 +10,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from benchmarks import accuracy, chart, datasets, dynamo, guard, long_run, loops, report
+from benchmarks import accuracy, chart, datasets, dynamo, guard, long_run, loops, report, ui
 from benchmarks.deployment import report as deployment_report
 from benchmarks.detectors import report as detectors_report
 from benchmarks.distributed import link
@@ -53,6 +53,7 @@ TABLES: dict[str, Callable[[Record], str]] = {
     "onnx-files": onnx_report.markdown,
     "report": lambda record: report.markdown(record["runs"]),
     "training-sweep": lambda record: training_report.sweep_summary(record["models"]),
+    "ui": ui.markdown,
 }
 """What each record shows in full."""
 
