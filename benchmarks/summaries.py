@@ -32,6 +32,8 @@ def training_headlines(training: Record) -> str:
         ours, autocast = training_report.ours(of), of.get("autocast", {})
         if "speedup" not in ours:
             return [name, "failed", ""]
+        if "speedup" not in autocast:
+            return [name, _ratio(ours["speedup"]), ""]
         # The record's own ratio is of neighbouring steps, so it is the steadier.
         over = autocast.get("loop_speedup") or ours["speedup"] / autocast["speedup"]
         return [name, _ratio(ours["speedup"]), _ratio(over)]

@@ -84,6 +84,7 @@ def _labelled(folder, pictures):
     """Two data sets without a split, and what stands in for the hub's backbones."""
     shutil.copytree(pictures[0].parent, folder / "parts")
     (folder / "parts/classes.txt").write_text("\n".join(NAMES))
+    shutil.copytree(folder / "parts", folder / "photos", dirs_exist_ok=True)
     for index, path in enumerate(pictures):
         write_image(folder / "kinds" / NAMES[index % 2] / path.name, read_image(path))
     write_resnet(folder / BACKBONE)
