@@ -248,3 +248,32 @@ def all_parameters(model: nn.Module) -> list[nn.Parameter]:
                 modules.append(child)
     found = (each for module in modules for each in module._parameters.values())
     return [*{id(each): each for each in found if each is not None}.values()]
+
+
+def corrupts_heap(weight: Tensor, stride: Any) -> bool:
+    """Whether oneDNN's backward pass does, given channels-last maps: for a thin, strided 1x1."""
+    strided = stride not in (1, (1,), (1, 1), [1], [1, 1])
+    return strided and weight.is_cpu and weight.shape[2:] == (1, 1) and weight.shape[1] < 16
+
+
+def safe_conv2d(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Any = 1,
+    padding: Any = 0,
+    *rest: Any,
+    **named: Any,
+) -> Tensor:
+    if corrupts_heap(weight, stride):
+        input, stride, padding = subsampled(input, stride, padding), 1, 0
+    return torch.conv2d(input, weight, bias, stride, padding, *rest, **named)
+
+
+def subsampled(x: Tensor, stride: Any, padding: Any) -> Tensor:
+    """The pixels that a 1x1 convolution reads."""
+    (down, across), (rows, columns) = (
+        (*each, *each)[:2] if isinstance(each, tuple | list) else (each, each)
+        for each in (stride, 0 if padding == "valid" else padding)
+    )
+    return nn.functional.pad(x, (columns, columns, rows, rows))[..., ::down, ::across]

@@ -181,6 +181,21 @@ def test_inside_a_checkpoint(reentrant):
     assert_as_plain(block(), run)
 
 
+@pytest.mark.parametrize("hooked", [False, True])
+@pytest.mark.parametrize("padding", [0, (1, 2)])
+def test_a_thin_strided_shortcut_in_fp32_survives_channels_last_maps(hooked, padding):
+    shortcut = nn.Conv2d(8, 16, 1, 2, padding, bias=False)
+    plain = Around(lambda m, y: m.shortcut(y), 8, 16, shortcut=shortcut)
+    if hooked:
+        plain.first.register_forward_hook(lambda *_: None)
+    rule = halfstep.Rule(match="shortcut", forward_type="fp32", backward_type="fp32")
+    ours = halfstep.prepare(copy.deepcopy(plain), precision=halfstep.Policy("auto", [rule]))
+    x = torch.randn(2, 8, 56, 56)
+    for _ in range(10):
+        found = passed(ours, x.contiguous(memory_format=torch.channels_last))
+    assert_close(found, passed(plain, x), 4e-3)
+
+
 def test_a_layer_with_a_rule_for_fp32_is_left_out():
     model = block()
     policy = halfstep.Policy(

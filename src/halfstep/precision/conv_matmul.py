@@ -18,6 +18,7 @@ from halfstep.precision.layout import is_channels_last
 from halfstep.precision.planner import kernel_for
 from halfstep.precision.storage import DTYPES, Storage, scale_for
 from halfstep.precision.tf32 import tf32
+from halfstep.torch_compat import corrupts_heap, subsampled
 
 
 @dataclass(frozen=True)
@@ -135,6 +136,9 @@ def convolve(
         return convolve(x[None], weight, bias, numerics, window, choice)[0]
     if choice is not None and not choice.takes(x, weight, bias, window):
         numerics = IN_FP32
+    if torch.is_grad_enabled() and not window.transposed and corrupts_heap(weight, window.stride):
+        x = subsampled(x, window.stride, window.padding)
+        window = window._replace(stride=(1, 1), padding=(0, 0))
     if numerics.channels_last and x.dim() == 4:
         # cuDNN otherwise transposes to and from this layout around every Tensor Core kernel.
         x = x.contiguous(memory_format=torch.channels_last)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from halfstep.torch_compat import TreeSpec
+from halfstep.torch_compat import TreeSpec, safe_conv2d
 from halfstep.tracing.purity import Guards
 
 
@@ -71,7 +71,8 @@ class Call:
         if self.running and updates:
             result = _tracked(self.running, tensors, updates, *args)
         else:
-            result = self.function(*args, **kwargs)
+            function = safe_conv2d if self.function is torch.conv2d else self.function
+            result = function(*args, **kwargs)
         results = args[:1] if self.in_place else (result,) if isinstance(result, Tensor) else result
         tensors.update(zip(self.outputs, results, strict=True))
 

@@ -13,6 +13,7 @@ from halfstep.policy import Policy
 from halfstep.precision.capabilities import capabilities_of
 from halfstep.precision.layers import find_layers
 from halfstep.precision.planner import make_plan
+from halfstep.torch_compat import corrupts_heap
 
 Forward = Callable[[Tensor, Sequence[str]], tuple[Tensor, ...]]
 """From images and the names of the values that the loss needs to those values, in FP32."""
@@ -35,7 +36,9 @@ def fastest_layout(model: nn.Module, policy: Policy, device: torch.device) -> to
         return torch.contiguous_format
     capabilities = capabilities_of(device)
     if capabilities.gpu is None:
-        return torch.channels_last
+        convs = (each for each in model.modules() if isinstance(each, nn.Conv2d))
+        fragile = any(corrupts_heap(each.weight, each.stride) for each in convs)
+        return torch.contiguous_format if fragile else torch.channels_last
     plan = make_plan(find_layers(model), policy, capabilities, training=True)
     on_tensor_cores = capabilities.gpu.tensor_cores and any(
         layer.kernel in ("fp16", "bf16", "tf32") for layer in plan.layers
