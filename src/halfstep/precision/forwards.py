@@ -7,6 +7,7 @@ full-graph compilation, and leaves the module's class and `state_dict` alone.
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
+from inspect import getattr_static
 from typing import Any
 
 import torch
@@ -137,7 +138,8 @@ class Builder:
         choice: Choice | None,
     ) -> dict[Variant, Forward]:
         """`own` is a forward that the user set on the instance. No `layer`: a mere container."""
-        original = partial(plain, module, own)
+        is_static = isinstance(getattr_static(type(module), "forward"), staticmethod | classmethod)
+        original = partial(plain, module, own or (type(module).forward if is_static else None))
         fp32 = partial(in_fp32, partial(code, original, None))
         found: dict[Variant, Forward] = {"plain": original, "fp32": fp32}
         if layer is None:

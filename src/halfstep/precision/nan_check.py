@@ -83,7 +83,8 @@ class GradientGuard:
         """Takes in the parameters that are new."""
         for each in self._parameters():
             known = id(each) in self._handles and self._handles[id(each)][0]() is each
-            if not known and each.is_floating_point() and not each.is_inference():
+            # `functional_call` may have put a computed tensor in a parameter's place.
+            if not known and each.is_leaf and each.is_floating_point() and not each.is_inference():
                 trained = each.requires_grad  # A frozen one may be released later.
                 handle = each.requires_grad_().register_post_accumulate_grad_hook(self._arrived)
                 self._handles[id(each)] = weakref.ref(each.requires_grad_(trained)), handle
