@@ -2,6 +2,7 @@
 
 import copy
 import warnings
+import weakref
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 import halfstep
 from halfstep.bench.memory import saved_bytes
 from halfstep.precision.runtime import runtime_of
+from halfstep.tracing.program import Program
 from tests.precision.resnet import resnet18
 from tests.tracing.compare import (
     Around,
@@ -119,6 +121,98 @@ def test_the_gradient_at_a_returned_feature_map_includes_the_layers_after_it():
         return torch.autograd.grad(result["scores"].square().sum(), result["features"])
 
     assert is_traced_whole(assert_as_plain(WithFeatures(None, norm=nn.BatchNorm2d(16)), run))
+
+
+class TwoHeads(Around):
+    def forward(self, x):
+        y = self.first(x)
+        return self.last(y), self.norm(y)
+
+
+def test_each_output_may_have_its_own_backward_pass():
+    def run(model):
+        model.zero_grad()
+        model.first.requires_grad_(False)
+        for each in model(maps()):
+            each.mul_(2).sin().sum().backward()
+        return model.norm.weight.grad, model.last.weight.grad
+
+    assert is_traced_whole(assert_as_plain(TwoHeads(None, norm=nn.BatchNorm2d(16)), run))
+
+
+def test_a_kept_loss_keeps_no_activations_for_an_output_that_was_dropped():
+    ours, x = prepared(TwoHeads(None, norm=nn.BatchNorm2d(16))), maps()
+    loss, held = ours(x)[0].sum(), weakref.ref(x)
+    del x
+    assert held() is not None
+    loss.backward()
+    assert held() is None
+    assert is_traced_whole(ours)
+
+
+def test_a_map_of_one_row_gets_its_gradient_from_pytorchs_batch_norm():
+    class Outer(nn.Module):
+        def forward(self, x):
+            self.latest = self.wrapped(x.view(3, 8, 1, 120))
+            return F.batch_norm(self.latest, None, None, training=True)
+
+    plain = Outer()
+    plain.wrapped = block()
+    ours = prepared(plain)
+    assert_close(passed(ours, maps()), passed(plain, maps()), 4e-3)
+    assert runtime_of(ours).traces[ours.wrapped].noted
+
+
+def test_statistics_with_gaps_between_them():
+    plain = block()
+    ours = prepared(plain)
+    for model in (ours, plain):
+        model.norm.running_mean.data = torch.ones(32)[::2]
+    assert_close(passed(ours, maps()), passed(plain, maps()), 4e-3)
+
+
+def test_an_input_whose_negation_pytorch_has_put_off():
+    def run(model):
+        x = torch.complex(maps(), maps(1))
+        return model(x.imag).detach(), model(x.conj().imag).detach()
+
+    assert is_traced_whole(assert_as_plain(block(), run))
+
+
+def test_a_gradient_of_zeros_that_has_no_memory():
+    ours = prepared(nn.Sequential(nn.Linear(256, 256), nn.Tanh()))
+    ours(torch.randn(4, 256)).sgn().sum().backward()
+    assert not ours[0].weight.grad.any()
+    assert is_traced_whole(ours)
+
+
+def test_computed_tensors_in_place_of_the_weights():
+    def run(model):
+        doubled = {name: 2 * each for name, each in model.named_parameters()}
+        loss = torch.func.functional_call(model, doubled, maps()).square().sum()
+        return torch.autograd.grad(loss, weights(model))
+
+    assert_as_plain(block(), run)
+
+
+@pytest.mark.parametrize("fault", ["an error", "a wrong result"])
+def test_a_faulty_program_gives_way_to_the_modules_own_code(fault, monkeypatch):
+    forward, runs = Program.forward, []
+
+    def faulty(program, inputs):
+        runs.append(program)
+        if fault == "an error":
+            raise RuntimeError("no kernel")
+        outputs, saved, finite = forward(program, inputs)
+        return [-each for each in outputs], saved, finite
+
+    monkeypatch.setattr(Program, "forward", faulty)
+    plain = block(lambda m, y: m.norm(F.dropout(y)))
+    ours = prepared(plain)
+    for seed in range(6):
+        assert_close(passed(ours, maps(), seed), passed(plain, maps(), seed), 4e-3)
+    assert 0 < len(runs) <= 3
+    assert "is not traced, since" in str(runtime_of(ours).plan)
 
 
 class WithLoss(Around):

@@ -2,6 +2,7 @@
 
 import copy
 import random
+from collections import namedtuple
 from types import SimpleNamespace
 
 import numpy as np
@@ -49,6 +50,31 @@ def writes_a_view(m, y):
     return y
 
 
+def stores_unnamed(m, y):
+    m.__dict__["gain"] = m.gain + 1
+    return y * m.gain
+
+
+def reads_an_earlier_view(m, y):
+    view = m.shift.view(1, 1)
+    m.shift.add_(1)
+    return y + view
+
+
+class Reversal(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, grad):
+        return -grad
+
+
+class Reversed(nn.Module):
+    forward = staticmethod(Reversal.apply)
+
+
 def catches(m, y):
     try:
         return y * random.random()
@@ -58,6 +84,10 @@ def catches(m, y):
 
 IMPURE = {
     "an attribute": stores,
+    "the table of attributes": stores_unnamed,
+    "a buffer under its view": reads_an_earlier_view,
+    "a backward pass of its own": lambda m, y: m.reversed(y),
+    "sizes from the data": lambda m, y: y + y.tensor_split(y[0, :, 0, 0].argmax()[None])[0].sum(),
     "a dictionary": counts,
     "a list": appends,
     "Python's dice": lambda m, y: y * random.random(),
@@ -89,7 +119,8 @@ def assert_same_pass(ours, plain, seed=0):
 
 @pytest.mark.parametrize("name", IMPURE)
 def test_code_with_an_effect_or_a_choice_runs_once_in_every_pass(name):
-    ours, plain = twins(IMPURE[name], state={"calls": 0}, history=[], tally=torch.ones(()))
+    parts = {"state": {"calls": 0}, "history": [], "tally": torch.ones(()), "gain": 1.0}
+    ours, plain = twins(IMPURE[name], shift=nn.Buffer(torch.ones(1)), reversed=Reversed(), **parts)
     for seed in range(4):
         assert_same_pass(ours, plain, seed)
     assert (ours.state, ours.history) == (plain.state, plain.history)
@@ -104,7 +135,16 @@ def test_a_print_appears_once_in_every_pass(capsys):
     assert capsys.readouterr().out == "here\n" * 3
 
 
+def test_a_bound_method_of_a_list_is_called_once_in_every_pass():
+    ours, log = prepared(Around(lambda m, y: m.note("here") or y)), []
+    ours.note = log.append
+    for _ in range(3):
+        passed(ours, torch.randn(3, 8, 12, 10))
+    assert log == ["here"] * 3
+
+
 def reads(m, y):
+    y = y * getattr(m.settings, m.key) * m.factor.weight
     y = m.extra(y) * m.gain * m.settings.gain * m.table["gain"] * m.gains[-1] * GAIN
     return y * m.factor * (2 if m.training else 3)
 
@@ -112,10 +152,12 @@ def reads(m, y):
 CHANGES = {
     "a number": lambda m: setattr(m, "gain", 2.0),
     "an object's attribute": lambda m: setattr(m.settings, "gain", 2.0),
+    "one that a string names": lambda m: setattr(m.settings, "chosen", 2.0),
+    "a tensor's attribute": lambda m: setattr(m.factor, "weight", 2.0),
     "an item": lambda m: m.table.update(gain=2.0),
     "a longer list": lambda m: m.gains.append(2.0),
     "a buffer's values": lambda m: m.factor.fill_(2.0),
-    "another buffer": lambda m: setattr(m, "factor", torch.tensor(2.0)),
+    "another buffer": lambda m: setattr(m, "factor", weighted(2.0)),
     "the mode": lambda m: m.eval(),
     "a stride": lambda m: setattr(m.last, "stride", (2, 2)),
     "a layer": lambda m: setattr(m, "extra", nn.Tanh()),
@@ -130,10 +172,17 @@ CHANGES = {
 }
 
 
+def weighted(number):
+    x = torch.tensor(number)
+    x.weight = 1.0
+    return x
+
+
 def reader():
-    parts = {"settings": SimpleNamespace(gain=1.0), "table": {"gain": 1.0}, "gains": [1.0]}
+    settings = SimpleNamespace(gain=1.0, chosen=1.0)
+    parts = {"settings": settings, "key": "chosen", "table": {"gain": 1.0}, "gains": [1.0]}
     plain = Around(reads, gain=1.0, extra=nn.Sequential(nn.Identity()), **parts)
-    plain.register_buffer("factor", torch.tensor(1.0))
+    plain.register_buffer("factor", weighted(1.0))
     ours = prepared(plain)
     assert_same_pass(ours, plain)
     assert is_traced_whole(ours)
@@ -178,6 +227,39 @@ def test_a_buffer_that_the_code_changes_is_changed_once_in_every_pass():
     plain.register_buffer("mean", torch.ones(()))
     ours = prepared(plain)
     for seed in range(3):
+        assert_same_pass(ours, plain, seed)
+    assert is_traced_whole(ours)
+
+
+def test_a_buffer_may_change_after_a_sum_has_read_it():
+    def centres(m, y):
+        centred = y - m.centre.view(16, 1, 1) + m.centre
+        m.centre.mul_(0.5).add_(y.detach().mean())
+        m.steps.add_(1, alpha=2)
+        return centred
+
+    parts = {"centre": nn.Buffer(torch.ones(16, 1, 1)), "steps": nn.Buffer(torch.tensor(0))}
+    ours, plain = twins(centres, **parts)
+    for seed in range(2):
+        assert_same_pass(ours, plain, seed)
+    assert is_traced_whole(ours)
+
+
+Pair = namedtuple("Pair", "left right")
+FORMS = {
+    "a named tuple": lambda m, y: torch.cat(Pair(y[:, 8:], y[:, :8].tanh()), 1),
+    "one of PyTorch's": lambda m, y: y * torch.cat(y.detach().aminmax(dim=0, keepdim=True)).sum(0),
+    "a view by keyword": lambda m, y: y.view(size=(3, 16, 120)).view_as(y),
+    "complex numbers": lambda m, y: torch.view_as_complex(y.view(3, 16, 12, 5, 2)).abs(),
+    "padded channels": lambda m, y: nn.functional.pad(y, (0, 0, 0, 0, 1, -1), "reflect"),
+    "noise in a map's layout": lambda m, y: nn.functional.alpha_dropout(y, 0.3, True),
+}
+
+
+@pytest.mark.parametrize("name", FORMS)
+def test_unusual_forms_of_a_call(name):
+    ours, plain = twins(FORMS[name])
+    for seed in range(2):
         assert_same_pass(ours, plain, seed)
     assert is_traced_whole(ours)
 

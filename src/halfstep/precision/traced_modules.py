@@ -44,6 +44,8 @@ _MOST_TRACES, _PASSES_PER_TRACE = 24, 64
 _FREE_TRACES = 6
 _TOLERANCE = 0.25
 """A deep untrained network amplifies rounding. A faulty kernel is off by the values themselves."""
+_MOST_MISSES = 3
+"""Results that differ from FP32's, as when rounding changes a choice. Each costs three passes."""
 _AUTO = PRESETS["auto"]
 _FORM = attrgetter("shape", "dtype", "requires_grad", "is_cpu")
 
@@ -64,6 +66,7 @@ class _Traced:
             call: op for call in trace.calls if call not in left and (op := recognise(call))
         }
         self.examiner, self.checked = Examiner(trace, self.ops), False
+        self.misses = 0
         self._memory = runtime.memory
         self.in_fp32 = Schedule(trace, {}, (), self._memory)
         self.schedule = Schedule(trace, self.ops, (), self._memory)
@@ -128,6 +131,7 @@ def run_traced(
         traced = next(
             (each for known, each in traces.found if known == key and each.is_current()), None
         )
+        generator = None
         try:
             if traced is None:
                 # The trainer changes the size of its images only now and then.
@@ -141,16 +145,25 @@ def run_traced(
                 traces.found = [(key, traced), *traces.found[: _MOST_TRACES - 1]]
             if not traced.gains:
                 return NOT_RUN
+            generator = torch.get_rng_state() if traced.trace.draws else None
             with torch.autocast("cpu", enabled=False):
-                return _run(layer, traces, traced, inputs, context)
-        except Untraceable as reason:
+                result = _run(layer, traces, traced, inputs, context)
+            if result is not NOT_RUN:
+                return result
+        except (Untraceable, Exception) as error:
+            if isinstance(error, Exception) and traced and traced.checked:
+                raise
+            # Nothing has changed yet, so the module's own code can run in its place.
+            reason = error if isinstance(error, Untraceable) else f"its program raised {error!r}"
             traces.refused.add(kind)
             runtime.plan = replace(
                 runtime.plan,
                 untraced=runtime.plan.untraced
                 or f"{mention(layer.name)} is not traced, since {reason}",
             )
-            return NOT_RUN
+        if generator is not None:
+            torch.set_rng_state(generator)
+        return NOT_RUN
 
 
 def note_wrapper(layer: PatchedModule, args: Any, kwargs: Any, context: Context) -> None:
@@ -252,7 +265,6 @@ def _run(
     if moved:  # The model's first layer stands guard for the other modules too.
         for other in runtime.findings.values():
             other.passes *= other is findings
-    generator = torch.get_rng_state() if trace.draws else None
     if examines or not traced.checked:
         found = Findings()
         with torch.no_grad(), torch.random.fork_rng([]):
@@ -272,9 +284,10 @@ def _run(
     if updates.finite and expected and not traced.checked:
         outputs = [each for each in trace.outputs if each.dtype == torch.float32]
         traced.checked = updates.finite = all(_agree(tensors[x], expected[x]) for x in outputs)
+        traced.misses += not traced.checked
+        if traced.misses >= _MOST_MISSES:
+            raise Untraceable("16 bits change its results too much")
     if not updates.finite:  # Layer by layer, the pass finds the cause and repairs it.
-        if generator is not None:
-            torch.set_rng_state(generator)
         findings.passes = 0
         return NOT_RUN
     if traces.noted is not schedule:

@@ -17,7 +17,7 @@ from halfstep.kernels.native import abi, library
 from halfstep.kernels.native.arena import allocate, buffer_and_offset, pointer_places, virtual_parts
 from halfstep.kernels.native.assembler import Call
 from halfstep.kernels.native.pages import empty_bytes
-from halfstep.kernels.native.views import FP32, View
+from halfstep.kernels.native.views import CHANNELS_LAST, FP32, Order, View
 from halfstep.tracing import passes
 from halfstep.tracing.builder import Builder, Op, Probe
 from halfstep.tracing.layers import Norm
@@ -141,7 +141,7 @@ class Program:
         b.forward()
         calls, results = b.code.take_calls(), [b.views[each] for each in outputs]
         self.differentiable = [each in b.wanted for each in outputs]
-        self._results = [View.dense(0, FP32, each.shape, each.order) for each in results]
+        self._results = [_dense(each.shape, each.order) for each in results]
         forward_buffers = len(b.code.sizes)
 
         # The backward pass shows what has to be saved: all that it reads of the forward pass.
@@ -209,7 +209,7 @@ class Program:
             self._backwards[key] = _Backward(self, key).placed()
         backward = self._backwards[key]
         arriving = [
-            in_layout(grad, like.strides)
+            in_layout(readable(grad), like.strides)
             for grad, like, given in zip(grads, self._results, key, strict=True)
             if given and grad is not None
         ]
@@ -284,11 +284,7 @@ class _Backward:
         b.backward(arriving)
         self.results: list[View | None] = []
         for value in program._inputs:
-            like = (
-                View.dense(0, FP32, value.shape, program._layouts[value])
-                if value in b.gradients
-                else None
-            )
+            like = _dense(value.shape, program._layouts[value]) if value in b.gradients else None
             if like:
                 program._hand_out(b.gradients[value].view, like, self._own, first + len(self._own))
             self.results.append(like)
@@ -299,6 +295,12 @@ class _Backward:
         return self
 
 
+def readable(x: Tensor) -> Tensor:
+    """With its values in its memory: PyTorch can leave a negation for later, or zeros unstored."""
+    x = x.to_dense() if x.is_sparse else x
+    return x.clone() if x.is_neg() or not x.data_ptr() else x
+
+
 def in_layout(x: Tensor, strides: tuple[int, ...]) -> Tensor:
     """`x`, or a copy with these strides."""
     same = x.stride() == strides or all(
@@ -307,6 +309,12 @@ def in_layout(x: Tensor, strides: tuple[int, ...]) -> Tensor:
     return (
         x if same else torch.empty_strided(x.shape, strides, dtype=x.dtype, device="cpu").copy_(x)
     )
+
+
+def _dense(shape: tuple[int, ...], order: Order) -> View:
+    """PyTorch's batch norm has wrong gradients if a channels-last row has any other strides."""
+    one_row = len(shape) == 4 and shape[2] == 1 and order == (0, 3, 2, 1)
+    return View.dense(0, FP32, shape, CHANNELS_LAST if one_row else order)
 
 
 def _new(like: View) -> Tensor:

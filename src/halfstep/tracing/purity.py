@@ -28,6 +28,8 @@ SCALARS = (
 _CONTAINERS = (list, tuple, deque, dict, set, frozenset)
 _LONGEST = 4096
 _WRITES = {"STORE_ATTR", "DELETE_ATTR", "STORE_GLOBAL", "DELETE_GLOBAL"}
+_BACK_DOORS = {"__dict__", "__setattr__", "__delattr__"}
+"""Through these, code reaches attributes that it does not name."""
 _PURE_BUILTINS = frozenset(
     """abs all any callable divmod getattr hasattr isinstance issubclass iter len max min next pow
     round sorted sum""".split()  # noqa: SIM905
@@ -106,14 +108,17 @@ class Watch:
             (container.update if isinstance(container, dict | set) else container.extend)(copy)
 
     def reach(self, value: Any) -> None:
-        if (
-            isinstance(value, (*SCALARS, BuiltinFunctionType, OpOverloads))
-            or id(value) in self._seen
-        ):
+        if type(value) is str:  # It may be given to `getattr`.
+            self._learn({value})
+        if isinstance(value, (*SCALARS, OpOverloads)) or id(value) in self._seen:
             return
         self._seen[id(value)] = value
+        if isinstance(value, (Tensor, *_CONTAINERS)) and getattr(value, "__dict__", None):
+            self._reach_table(vars(value))
         if isinstance(value, Tensor):
             self.tensors[id(value)] = value
+        elif isinstance(value, BuiltinFunctionType):
+            self.reach(value.__self__ if isinstance(value.__self__, _CONTAINERS) else None)
         elif isinstance(value, nn.Module):
             self._reach_module(value)
         elif isinstance(value, _CONTAINERS):
@@ -206,6 +211,8 @@ class Watch:
             raise Untraceable(f"its code calls {argument.__name__}")
         if event != "call":
             return
+        if _home(frame) == torch.autograd.Function.__module__:
+            raise Untraceable("its code has a backward pass of its own")
         if _is_followed(frame):
             self._enter(frame)
         elif not _is_trusted(frame) and _package(_home(frame)) not in _PURE_PACKAGES:
@@ -227,6 +234,9 @@ class Watch:
             names |= (
                 getattr(frame.f_locals.get("self"), "__dict__", {}).keys() - vars(_BLANK).keys()
             )
+        self._learn(names)
+
+    def _learn(self, names: set[str]) -> None:
         if new := names - self._names:
             self._names |= new
             for table in list(self._tables):
@@ -291,6 +301,7 @@ def _writes(code: CodeType) -> bool:
     """An import counts too, since no guard would cover what is read from it."""
     return any(
         each.opname in _WRITES
+        or (each.opname.endswith(("_ATTR", "_METHOD")) and each.argval in _BACK_DOORS)
         or (each.opname == "STORE_DEREF" and each.argval in code.co_freevars)
         or (each.opname == "IMPORT_NAME" and _package(each.argval) not in ("torch", "math"))
         for each in dis.get_instructions(code)

@@ -90,7 +90,8 @@ def _linear(call: Call, input: Value, weight: Value, bias: Value | None = None) 
 
 
 def _batch_norm(call: Call, x: Value, weight: Any, bias: Any, eps: float) -> Op | None:
-    return Norm(call.outputs[0], x, weight, bias, eps, call.running) if len(x.shape) == 4 else None
+    usual = len(x.shape) == 4 and all(each.strides == (1,) for each in (call.running or ())[:2])
+    return Norm(call.outputs[0], x, weight, bias, eps, call.running) if usual else None
 
 
 def _frozen_norm(call: Call, x: Value, mean: Value, variance: Value, *rest: Any) -> Op | None:
@@ -202,6 +203,7 @@ def _resample(call: Call, x: Value, *args: Any, **kwargs: Any) -> Op | None:
         or out.shape[:2] != x.shape[:2]
         or kwargs.get("value")
         or len(call.inputs) > 1
+        or (call.function is F.pad and any(args[0][4:]))
     ):
         return None
     height, width = x.shape[2:]

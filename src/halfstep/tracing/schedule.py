@@ -5,8 +5,9 @@ also goes on to use, so that the caller can ask for that value's gradient.
 """
 
 import math
+import weakref
 from collections.abc import Callable, Collection, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -15,10 +16,10 @@ from torch import Tensor
 
 from halfstep.kernels.cpu.saved import is_traced
 from halfstep.kernels.native import algorithms
-from halfstep.torch_compat import foreach_add_, tree_unflatten
+from halfstep.torch_compat import foreach_add_, retains_graph, tree_unflatten
 from halfstep.tracing.builder import Op
 from halfstep.tracing.layers import Conv, LayerNorm, Norm
-from halfstep.tracing.program import Memory, Program, Watcher, in_layout
+from halfstep.tracing.program import Memory, Program, Watcher, in_layout, readable
 from halfstep.tracing.trace import Call, Tensors, Trace, Updates, Value, replaced
 
 _LARGE = 1 << 15
@@ -57,9 +58,10 @@ class Segment:
         self.is_first = False
         self.is_channels_last = any(len(x.shape) == 4 and x.strides[1] == 1 for x in self.outputs)
         """Whether its results are in the plain model too."""
-        # PyTorch keeps the input of these too, so no caller may change it afterwards.
-        kept = {op.x for op in calls.values() if isinstance(op, Conv | Norm | LayerNorm)}
-        self._cloned = {*trace.inputs, *trace.outputs}.intersection(self.inputs) - kept
+        # PyTorch keeps the operands of these too, so nothing may change them afterwards.
+        layers = [op for op in calls.values() if isinstance(op, Conv | Norm | LayerNorm)]
+        kept = {x for op in layers for x in op.inputs if x is not op.bias}
+        self._cloned = {*trace.exposed, *trace.outputs}.intersection(self.inputs) - kept
         self._varying = [each for each in self.inputs if each not in trace.held]
         self._compile = partial(
             Program, [*calls.values()], outputs=self.outputs, wide=wide, memory=memory
@@ -69,14 +71,17 @@ class Segment:
         """What the latest forward pass had in FP16."""
 
     def run(self, tensors: Tensors, updates: Updates, watching: Watching | None) -> None:
-        inputs = [tensors[x].clone() if x in self._cloned else tensors[x] for x in self.inputs]
-        given = dict(zip(self.inputs, inputs, strict=True))
+        given = {x: tensors[x].clone() if x in self._cloned else tensors[x] for x in self.inputs}
+        given |= {x: readable(given[x]) for x in self._varying}
         key = tuple((given[x].stride(), given[x].requires_grad) for x in self._varying)
         if key not in self._programs:
             self._programs[key] = self._compile(given)
         self.rounded = self._programs[key].rounded
         state = _Pass(self, self._programs[key], tensors, updates, watching)
-        tensors.update(zip(self.outputs, _Node.apply(state, *inputs), strict=True))
+        results = _Node.apply(state, *given.values())
+        if sum(state.program.differentiable) > 1:
+            results = [_Exit.apply(x, state, i) for i, x in enumerate(results)]
+        tensors.update(zip(self.outputs, results, strict=True))
 
     def gradients_in_fp32(self, inputs: Sequence[Tensor], grads: Sequence[Any]) -> list[Any]:
         """From PyTorch's own operations, which can be differentiated again."""
@@ -108,6 +113,24 @@ class _Pass:
     tensors: Tensors
     updates: Updates
     watching: Watching | None
+    exits: weakref.WeakValueDictionary[int, Any] = field(
+        default_factory=weakref.WeakValueDictionary
+    )
+    """The nodes of the outputs that can still get a backward pass."""
+
+
+class _Exit(torch.autograd.Function):
+    """A node that lives as long as one of several outputs is in use, to keep what that needs."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, state: _Pass, index: int) -> Tensor:
+        state.exits[index], ctx.kept = ctx, None
+        ctx.set_materialize_grads(False)
+        return x.detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
+        return grad, None, None
 
 
 class _Node(torch.autograd.Function):
@@ -117,12 +140,8 @@ class _Node(torch.autograd.Function):
         outputs, saved, finite = program.forward(inputs)
         state.updates.finite &= finite
         state.updates.actions.append(partial(program.track, saved, state.tensors))
-        ctx.segment, ctx.program, ctx.watching, ctx.kept = (
-            state.segment,
-            program,
-            state.watching,
-            None,
-        )
+        ctx.segment, ctx.program, ctx.watching = state.segment, program, state.watching
+        ctx.exits = state.exits
         # For `in_plain_layout`.
         ctx.planar, ctx.channels_last_weight = True, state.segment.is_channels_last
         ctx.save_for_backward(saved, *inputs)
@@ -134,11 +153,16 @@ class _Node(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        saved, *inputs = ctx.kept or ctx.saved_tensors
+        exits = dict(ctx.exits)
+        kept = next((each.kept for each in exits.values() if each.kept), None) or ctx.saved_tensors
+        saved, *inputs = kept
         program, watching = ctx.program, ctx.watching
         arriving = [each for each in grads if each is not None]
-        if len(arriving) < sum(program.differentiable):
-            ctx.kept = (saved, *inputs)  # The other outputs may get a backward pass of their own.
+        # The other outputs may get a backward pass of their own.
+        for index, node in () if retains_graph() else exits.items():
+            node.kept = kept if grads[index] is None else None
+            if node.kept is None:
+                del ctx.exits[index]
         if not arriving:
             return (None,) * (1 + len(inputs))
         spoilt = [any(map(is_traced, arriving))]
@@ -185,7 +209,7 @@ class Schedule:
         for first in self.segments[:1]:
             first.is_first = True
 
-        self._layouts = {x: _dense(x) for x in trace.outputs}
+        self._layouts = {x: x.empty("meta").stride() for x in trace.outputs}
         fresh = {
             x for call in trace.calls if call.in_place or not call.inputs for x in call.outputs
         }
@@ -236,12 +260,6 @@ class Schedule:
             if trace.counters:
                 foreach_add_(trace.counters, 1)
         return tree_unflatten(replaced(trace.results, Value, tensors.__getitem__), trace.structure)
-
-
-def _dense(value: Value) -> tuple[int, ...]:
-    """Its strides, without any gaps or repeats."""
-    plain = torch.empty_strided(value.shape, value.strides, device="meta")
-    return torch.empty_like(plain).stride()
 
 
 def _weights_of(ops: Iterable[Op]) -> int:

@@ -26,6 +26,11 @@ class Value:
     def of(cls, x: Tensor) -> "Value":
         return cls(tuple(x.shape), x.stride(), x.dtype, x.numel())
 
+    def empty(self, device: str = "cpu") -> Tensor:
+        """In its layout, without any gaps or repeats."""
+        plain = torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device="meta")
+        return torch.empty_like(plain, device=device)
+
 
 Tensors = dict[Value, Tensor]
 
@@ -57,6 +62,8 @@ class Call:
     in_place: bool = False
     """It changes its first argument, which becomes its output."""
     running: Running | None = None
+    minds_layout: bool = False
+    """Its result depends on how its first argument lies in memory, as random numbers do."""
 
     @cached_property
     def inputs(self) -> list[Value]:
@@ -66,7 +73,9 @@ class Call:
         """In PyTorch. `owns`: nothing else can see its first argument change."""
         args = replaced(self.args, Value, tensors.__getitem__)
         kwargs = {k: replaced(v, Value, tensors.__getitem__) for k, v in self.kwargs.items()}
-        if self.in_place and not owns:
+        if self.minds_layout and args[0].stride() != self.args[0].strides:
+            args = (self.args[0].empty().copy_(args[0]), *args[1:])
+        elif self.in_place and not owns:
             args = (args[0].clone(), *args[1:])
         if self.running and updates:
             result = _tracked(self.running, tensors, updates, *args)
@@ -91,6 +100,8 @@ class Trace:
     """The last value of each buffer that the module changes."""
     counters: list[Tensor] = field(default_factory=list)
     """Each is raised by one."""
+    exposed: set[Value] = field(default_factory=set)
+    """The inputs, the held tensors that are no weights, and their views."""
     draws: bool = False
     """Whether it uses random numbers."""
 
@@ -132,8 +143,9 @@ def _tracked(running: Running, tensors: Tensors, updates: Updates, *args: Any) -
 
 def replaced(item: Any, kind: type, function: Callable[[Any], Any]) -> Any:
     """`item` with the function of each `kind` in it, also inside lists and tuples."""
-    if type(item) in (tuple, list):
-        return type(item)([replaced(each, kind, function) for each in item])
+    if isinstance(item, tuple | list) and not isinstance(item, torch.Size):
+        items = [replaced(each, kind, function) for each in item]
+        return items if isinstance(item, list) else tuple(items)  # A named one loses its names.
     return function(item) if isinstance(item, kind) else item
 
 

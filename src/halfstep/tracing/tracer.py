@@ -31,7 +31,7 @@ _METADATA = frozenset({
 _REFUSED = frozenset({
     "backward", "register_hook", "retain_grad", "requires_grad_", "detach_", "set_", "resize_",
     "instance_norm", "batch_norm", "binary_cross_entropy", "__set__", "squeeze_", "unsqueeze_",
-    "transpose_", "t_", "as_strided", "as_strided_",
+    "transpose_", "t_", "as_strided", "as_strided_", "tensor_split",
 })
 _ASSIGNMENTS = frozenset({
     "__setitem__", "__iadd__", "__isub__", "__imul__", "__idiv__", "__itruediv__",
@@ -66,8 +66,12 @@ class Tracer(TorchFunctionMode):
         """By a tensor's identity: its present value, and the version that has it."""
         self._outside: set[int] = set()
         """The memory of the inputs and of the held tensors."""
+        self._exposed: set[int] = set()
+        """The same without the weights."""
         self._shadows: dict[int, Tensor] = {}
         """A copy of each buffer that the module changes, which is changed in its place."""
+        self._stale: set[int] = set()
+        """The memory of those buffers."""
 
     def trace(
         self, module: nn.Module, known: Collection[nn.Module], run: Callable[..., Any], inputs: Any
@@ -146,7 +150,7 @@ class Tracer(TorchFunctionMode):
             func, args = getattr(Tensor, name[:-3]), (args[0], tuple(args[1].shape))
         elif name.startswith("new_") or name.endswith("_like"):
             args = (self._stand_in(args[0], () if name.startswith("new_") else None), *args[1:])
-        if in_place and self._counts(name, *args):
+        if in_place and not kwargs and self._counts(name, *args):
             return args[0]
         if in_place and self._value_of(args[0]) and _memory(args[0]) in self._outside:
             self._shadow(args[0])
@@ -160,13 +164,16 @@ class Tracer(TorchFunctionMode):
             self.layers[-1],
             bool(in_place),
         )
-        if func is Tensor.view and not isinstance(args[-1], torch.dtype):
+        if func is Tensor.view and not (kwargs or isinstance(args[-1], torch.dtype)):
             call.function = Tensor.reshape  # The programs' maps are channels-last.
         others = [x for x in tree_leaves((args[bool(in_place) :], kwargs)) if isinstance(x, Tensor)]
         others = [x for x in others if not in_place or _memory(x) != _memory(args[0])]
         versions = [*map(version_of, others)]
-        with _Operations(self._trace):
+        with _Operations() as operations:
             result = func(*args, **kwargs)
+        self._trace.draws |= operations.draws
+        if operations.draws or call.function in (Tensor.view, torch.view_as_complex):
+            call.minds_layout = bool(args) and isinstance(args[0], Tensor)
         if versions != [*map(version_of, others)]:
             raise Untraceable(f"{name} changes one of its operands")
         results = args[:1] if in_place else result if isinstance(result, tuple | list) else [result]
@@ -243,6 +250,7 @@ class Tracer(TorchFunctionMode):
             raise Untraceable("it changes its input or a weight in place")
         if id(x) not in self._shadows:
             self._shadows[id(x)] = self._call("clone", Tensor.clone, (x,), {})
+            self._stale.add(_memory(x))
 
     def _bind(self, x: Tensor) -> Value:
         usual = type(x) in (Tensor, nn.Parameter) and x.layout == torch.strided and not x.is_nested
@@ -253,12 +261,16 @@ class Tracer(TorchFunctionMode):
         if x.dtype.itemsize == 2 and x.is_floating_point():
             raise Untraceable("its code has 16-bit tensors of its own")
         self._values[id(x)] = (value := Value.of(x)), version_of(x), weakref.ref(x)
+        if _memory(x) in self._exposed:
+            self._trace.exposed.add(value)
         return value
 
     def _is_bound(self, x: Tensor) -> bool:
         return id(x) in self._values and self._values[id(x)][2]() is x
 
     def _from_outside(self, x: Tensor) -> Value:
+        if not isinstance(x, nn.Parameter) and x.layout == torch.strided:
+            self._exposed.add(_memory(x))
         value = self._values[id(x)][0] if self._is_bound(x) else self._bind(x)
         self._outside.add(_memory(x))
         return value
@@ -269,7 +281,7 @@ class Tracer(TorchFunctionMode):
                 raise Untraceable("it uses a tensor that PyTorch's functions did not make")
             self._trace.held[self._from_outside(x)] = x
         value, version, _ = self._values[id(x)]
-        if version != version_of(x):
+        if version != version_of(x) or (_memory(x) in self._stale and id(x) not in self._shadows):
             raise Untraceable("it writes through a view")
         return value
 
@@ -281,9 +293,7 @@ def replaced_values(named: dict[str, Any], function: Callable[[Tensor], Any]) ->
 class _Operations(TorchDispatchMode):
     """Refuses an operation that could give the code another way to go in another pass."""
 
-    def __init__(self, trace: Trace) -> None:
-        super().__init__()
-        self._trace = trace
+    draws = False
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         by_numbers = func is torch.ops.aten.index.Tensor and all(
@@ -293,7 +303,7 @@ class _Operations(TorchDispatchMode):
             raise Untraceable("what its code does depends on the data")
         if func.namespace != "aten" or (kwargs and kwargs.get("generator") is not None):
             raise Untraceable(f"its code uses {func.__name__}")
-        self._trace.draws |= torch.Tag.nondeterministic_seeded in func.tags
+        self.draws |= torch.Tag.nondeterministic_seeded in func.tags
         return func(*args, **(kwargs or {}))
 
 
