@@ -97,6 +97,11 @@ def test_a_session_needs_no_pytorch_for_it(root, detector):
     assert subprocess.run(words, capture_output=True, text=True).stdout == "blue\n"
 
 
+def test_darknets_format_is_refused_with_a_way_out(root, detector):
+    with pytest.raises(HalfstepError, match=r"cannot describe layer .* as \.safetensors"):
+        halfstep.convert(detector.weights, root / "detector.cfg")
+
+
 def test_a_trained_detector_is_a_start_for_another(root, detector):
     again = train(root, "detector", "again", weights=detector.weights, iterations=1)
     assert again.metrics.map50 > 0.8

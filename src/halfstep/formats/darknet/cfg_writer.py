@@ -231,7 +231,7 @@ def _layer(op: Op, sources: list[int], shapes: list[Shape]) -> tuple[str, Keys]:
             return "softmax", {"groups": op.groups, "temperature": _unless(op.temperature, 1)}
         case ops.Cost():
             return "cost", {"type": op.form, "scale": _unless(op.scale, 1)}
-        case Head():
+        case Yolo() | Region() | Grid():
             return _head(op)
     return "empty", {}  # Right for Identity. Reading it back exposes anything else.
 
