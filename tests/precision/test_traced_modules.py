@@ -163,6 +163,16 @@ def test_a_map_of_one_row_gets_its_gradient_from_pytorchs_batch_norm():
     assert runtime_of(ours).traces[ours.wrapped].noted
 
 
+@pytest.mark.parametrize("hooked", [False, True])
+def test_a_group_norm_after_frozen_layers(hooked):
+    plain = Around(lambda m, y: m.group(F.elu(y)).sin(), group=nn.GroupNorm(4, 16))
+    plain.first.requires_grad_(False)
+    if hooked:
+        plain.last.register_forward_hook(lambda *_: None)
+    ours = assert_as_plain(plain, lambda m: torch.autograd.grad(m(maps()).sum(), m.group.weight))
+    assert is_traced_whole(ours) != hooked
+
+
 def test_statistics_with_gaps_between_them():
     plain = block()
     ours = prepared(plain)

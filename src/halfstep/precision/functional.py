@@ -134,6 +134,9 @@ class Functional(TorchFunctionMode):
                 context.exposed = f"the model's code calls {name}"
             elif name in _NOISE and args and kwargs.get("training", True) and kwargs.get("p", 1):
                 args = (in_plain_layout(args[0], context, kwargs.get("inplace", False)), *args[1:])
+            elif name == "group_norm" and args and torch.is_grad_enabled():
+                # PyTorch's backward pass crashes on a channels-last map that needs no gradient.
+                args = (args[0] if args[0].requires_grad else args[0].contiguous(), *args[1:])
             if name != "__get__" and any(isinstance(x, Tensor | list | tuple) for x in args):
                 follow_checkpoints(context)
             numerics = context.numerics

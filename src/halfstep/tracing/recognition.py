@@ -240,7 +240,8 @@ def _attention(
 ) -> Op | None:
     alike = (
         len(query.shape) == len(key.shape) == len(value.shape) == 4
-        and query.shape[:2] == key.shape[:2] == value.shape[:2]
+        and query.shape[:2] == key.shape[:2]
+        and key.shape[:3] == value.shape[:3]
     )
     if (
         not alike

@@ -37,6 +37,8 @@ _ASSIGNMENTS = frozenset({
     "__setitem__", "__iadd__", "__isub__", "__imul__", "__idiv__", "__itruediv__",
 })
 # fmt: on
+_MIND_LAYOUT = (Tensor.view, torch.view_as_complex, F.group_norm, torch.group_norm)
+"""PyTorch's group norm crashes in the backward pass on a channels-last map without a gradient."""
 _OF_THE_DATA = (torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape)
 
 
@@ -172,7 +174,7 @@ class Tracer(TorchFunctionMode):
         with _Operations() as operations:
             result = func(*args, **kwargs)
         self._trace.draws |= operations.draws
-        if operations.draws or call.function in (Tensor.view, torch.view_as_complex):
+        if operations.draws or call.function in _MIND_LAYOUT:
             call.minds_layout = bool(args) and isinstance(args[0], Tensor)
         if versions != [*map(version_of, others)]:
             raise Untraceable(f"{name} changes one of its operands")
