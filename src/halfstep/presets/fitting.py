@@ -17,8 +17,8 @@ from halfstep.presets.backbones import INPUT, PREFIX, STRIDES
 from halfstep.recipe import Augmentation, LayerTraining, Recipe, Schedule, Update, Zoom
 
 _MEASURED_IMAGES, _MEASURED_LABELS = 32, 2000
-_SMALL_OBJECT = 16
-"""Pixels across that the smaller objects should have in the input: two cells of the finest map."""
+_SMALL_OBJECT = 24
+"""Pixels across that the smaller objects should have in the input: three finest cells."""
 _DETECTOR_SIDES, _CLASSIFIER_SIDES = (256, 640), (96, 224)
 """The range of the square root of the input's area."""
 _LARGE_OBJECT = 0.35
@@ -56,7 +56,7 @@ def for_detection(dataset: DetectionSet) -> Fitted:
     size = _whole_cells(side / aspect), _whole_cells(side * aspect)
 
     # An image with many objects teaches more, and a larger set needs fewer passes.
-    crowded = max(len(boxes) / len(samples), 1) ** 0.3
+    crowded = max(len(boxes) / len(samples), 1) ** 0.45
     images = max(250 * len(dataset) ** 0.7 / crowded, 5 * len(dataset), 1600)
     large = np.median(shares) > _LARGE_OBJECT
     zoom = Zoom(scale=(0.75, 1.3), aspect=1.2, shift=0.05, mosaic=0.5, mosaic_until=0.85)
