@@ -2,7 +2,9 @@ import math
 import os
 import subprocess
 import sys
+import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import click
 import pytest
@@ -70,7 +72,8 @@ def test_progress_without_a_terminal_is_plain_lines(run, monkeypatch):
     def work():
         with console.progress("training", 2) as bar:
             bar.advance()
-            monkeypatch.setattr(console, "_LOG_INTERVAL", 0)
+            later = time.monotonic() + 10
+            monkeypatch.setattr(console, "time", SimpleNamespace(monotonic=lambda: later))
             bar.advance(status="loss 1")
 
     finished = run(work)

@@ -223,9 +223,9 @@ def test_an_interrupted_predict_keeps_what_it_has(cli, monkeypatch, number):
     whole, video = cli(*words).json, Path("predictions/in.avi").read_bytes()
 
     def advance(bar):
-        if bar._task.completed == 3:
+        if bar._done == 3:
             signal.raise_signal(number)
-        bar(bar._task.completed + 1)
+        bar(bar._done + 1)
 
     monkeypatch.setattr("halfstep.console.Bar.advance", advance)
     before = signal.signal(signal.SIGINT, signal.default_int_handler)  # Background jobs ignore it.

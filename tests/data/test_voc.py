@@ -41,12 +41,12 @@ def test_training_and_scoring_never_overlap_and_share_their_classes(tree, presen
     assert [part.names for part in parts] == [("cat", "dog", "emu")] * 2
 
 
-def test_without_lists_everything_is_trained_on_and_scored(tree):
+def test_without_lists_every_annotated_image_is_taken(tree):
     root = tree({"a.jpg": None, "a.xml": xml("dog"), "b.jpg": None, "classes.txt": "emu\ndog"})
     with pytest.warns(HalfstepWarning) as caught:
         dataset = open_dataset(root)
-    assert "training images" in str(caught[0].message)
-    assert "left out 1 image without an XML file" in str(caught[1].message)
+    assert "left out 1 image without an XML file" in str(caught[0].message)
+    assert "training images" in str(caught[1].message)
     assert (dataset.names, dataset.samples[0].classes.tolist()) == (("emu", "dog"), [1])
 
 

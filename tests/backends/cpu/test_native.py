@@ -108,6 +108,7 @@ def bottleneck(draw):
 @pytest.mark.parametrize("isa", library.supported_isas())
 @given(bottleneck(), st.tuples(st.integers(1, 3), st.integers(1, 40), st.integers(1, 40)))
 def test_a_bottleneck_runs_as_one_step(isa, text, size):
+    torch.manual_seed(0)  # An example must not depend on those before it.
     net = network(cfg(text))
     with library.using_isa(isa):
         engine = compile_without_fallback(net)

@@ -166,7 +166,8 @@ def test_time_runs_a_detectors_loss(models, cli, tmp_path):
 
 def test_train_reads_the_nets_own_data_and_resumes(golden, lmdb_case, cli):
     start = ("train", "solver.prototxt", "--out", "run", "--json")
-    assert cli(*start, "-w", "before.caffemodel", "-p", "fp32", "--iterations", "2").code == 0
+    as_caffe = ("-w", "before.caffemodel", "-p", "fp32", "--no-holdout")
+    assert cli(*start, *as_caffe, "--iterations", "2").code == 0
     result = cli(*start, "--resume", "--iterations", "3")
     assert result.json["iterations"] == 3, result.err
     expected = tensors(golden / "lmdb_datum" / "snap_iter_3.caffemodel")

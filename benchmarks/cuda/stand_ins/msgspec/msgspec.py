@@ -1,1 +1,6 @@
-"""Only COCO files need it, and `make gpu-check` reads none."""
+"""Only reading COCO files or an evaluation back needs it, and `make gpu-check` does neither."""
+
+
+class Meta:
+    def __init__(self, **limits):
+        self.limits = limits
