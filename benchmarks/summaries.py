@@ -42,6 +42,26 @@ def training_headlines(training: Record) -> str:
     return table("A training step", ["Model", "Over FP32", "Over `torch.autocast` (BF16)"], rows)
 
 
+def detector_headlines(detectors: Record) -> str:
+    titles = {
+        "auto": "`halfstep train detector`, from an ImageNet backbone",
+        "fp32": "The same in FP32",
+        "yolo11n-10": "Ultralytics' YOLO11n, from random weights",
+    }
+    rows = (
+        [
+            title,
+            str(len(runs)),
+            f"{fmean(run['score'] for run in runs.values()):.3f}",
+            f"{fmean(run['seconds'] for run in runs.values()) / 60:.1f}",
+        ]
+        for part, title in titles.items()
+        if (runs := detectors["models"].get(part))
+    )
+    header = ["Trainer", "Seeds", "mAP@0.5", "Minutes"]
+    return table("A detector for the BCCD blood-cell images, from start to finish", header, rows)
+
+
 def runtimes(inference: Record) -> str:
     peers = {
         "halfstep": "Halfstep",
@@ -178,6 +198,7 @@ def _ratio(value: float) -> str:
 SUMMARIES: dict[str, tuple[Callable[..., str], tuple[str, ...]]] = {
     "headlines": (headlines, ("inference-today",)),
     "training-headlines": (training_headlines, ("training",)),
+    "detector-headlines": (detector_headlines, ("detectors",)),
     "runtimes": (runtimes, ("inference-today",)),
     "older-models": (older_models, ("inference", "inference-avx2")),
     "memory": (memory, ("inference-avx2",)),
