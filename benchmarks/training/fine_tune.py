@@ -11,7 +11,6 @@ import argparse
 import copy
 import json
 import sys
-import time
 from importlib import import_module
 from pathlib import Path
 from statistics import fmean
@@ -91,13 +90,11 @@ def markdown(settings: dict[str, Any], runs: list[dict[str, Any]]) -> str:
     rows = []
     for key in dict.fromkeys((run["model"], run["precision"]) for run in runs):
         ours = [run for run in runs if (run["model"], run["precision"]) == key]
-        accuracy, loss, seconds = (
-            fmean(x[k] for x in ours) for k in ("accuracy", "loss", "seconds")
-        )
+        accuracy, loss = (fmean(x[k] for x in ours) for k in ("accuracy", "loss"))
         each = ", ".join(f"{run['accuracy']:.3f}" for run in ours)
         spread = np.ptp([run["accuracy"] for run in ours])
-        rows.append((*key, each, *(f"{x:.3f}" for x in (accuracy, spread, loss)), f"{seconds:.1f}"))
-    header = ["Model", "Precision", "For each seed", "Mean", "Range", "Loss", "Training, s"]
+        rows.append((*key, each, *(f"{x:.3f}" for x in (accuracy, spread, loss))))
+    header = ["Model", "Precision", "For each seed", "Mean", "Range", "Loss"]
     title = f"Accuracy on held-out crops (the commonest class has {settings['commonest']:.3f})"
     return table(title, header, rows)
 
@@ -124,10 +121,9 @@ def main() -> None:
     for seed in range(options.seeds):
         for name in options.models:
             for precision in PRECISIONS:
-                model, began = copy.deepcopy(models[name]), time.perf_counter()
+                model = copy.deepcopy(models[name])
                 fine_tune(model, precision, seed, options.epochs, training)
                 run = {"model": name, "precision": precision, "seed": seed}
-                run["seconds"] = time.perf_counter() - began
                 if runtime := runtime_of(model):  # `auto` is free to stay in FP32.
                     run["plan"] = runtime.plan.summary()
                 runs.append(run | scores(model, held_out))
