@@ -333,6 +333,22 @@ def test_a_resumed_run_repeats_an_unbroken_one_bit_for_bit(snapshot):
     assert snapshot(second) == snapshot(whole)
 
 
+def test_the_plan_follows_a_hook_that_comes_and_goes():
+    ours = prepared(block())
+
+    def summary():
+        passed(ours, maps())
+        return runtime_of(ours).plan.summary()
+
+    before = summary()
+    with ours.first.register_forward_hook(lambda *_: None):
+        hooked = summary()
+    assert "in native programs" in before
+    assert "in native programs" not in hooked
+    assert hooked.endswith("is not traced, since a layer in it has a hook")
+    assert summary() == before
+
+
 def test_the_audit_reports_the_program_and_changes_nothing():
     ours = prepared(block())
     passed(ours, maps())

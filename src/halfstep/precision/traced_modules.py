@@ -46,6 +46,7 @@ _TOLERANCE = 0.25
 """A deep untrained network amplifies rounding. A faulty kernel is off by the values themselves."""
 _MOST_MISSES = 3
 """Results that differ from FP32's, as when rounding changes a choice. Each costs three passes."""
+_HOOKED = "a layer in it has a hook"
 _AUTO = PRESETS["auto"]
 _FORM = attrgetter("shape", "dtype", "requires_grad", "is_cpu")
 
@@ -99,6 +100,19 @@ class Traces:
         self.noted: Schedule | None = None
         """That of the latest pass."""
 
+    def find(self, key: object) -> _Traced | None:
+        self.credit = min(self.credit + 1 / _PASSES_PER_TRACE, _FREE_TRACES)
+        return next((x for known, x in self.found if known == key and x.is_current()), None)
+
+    def may_add(self) -> bool:
+        """The trainer always may: it changes the size of its images only now and then."""
+        return self.credit >= 1 or bool(current.step and current.step.bare)
+
+    def add(self, key: object, traced: _Traced) -> _Traced:
+        self.credit -= 1
+        self.found = [(key, traced), *self.found[: _MOST_TRACES - 1]]
+        return traced
+
 
 def run_traced(
     layer: PatchedModule,
@@ -111,39 +125,25 @@ def run_traced(
     runtime, module = layer.runtime, layer.module
     traces: Traces = runtime.traces.get(module) or runtime.traces.setdefault(module, Traces())
     kind = _kind_of_call(module, args, kwargs)
-    if kind in traces.refused or not _is_unobserved(runtime, module):
+    if kind in traces.refused or _is_observed():
+        return NOT_RUN
+    if is_watched(runtime.hooks_inside(module)):
+        if traces.noted or not runtime.plan.untraced:
+            _note_untraced(layer, traces, _HOOKED)
         return NOT_RUN
     leaves, structure = tree_flatten((args, kwargs))
-    if not all(type(x) is Tensor or isinstance(x, SCALARS) for x in leaves):
-        return NOT_RUN
     with no_torch_function():
-        inputs = [x for x in leaves if type(x) is Tensor]
-        if not all(x.is_cpu and x.layout == torch.strided and not x.is_nested for x in inputs):
+        if not all(map(_is_plain, leaves)):
             return NOT_RUN
+        inputs = [x for x in leaves if type(x) is Tensor]
         aliases = [*map([*map(id, inputs)].index, map(id, inputs))]
-        key = (
-            structure,
-            [(type(x), x) for x in leaves if type(x) is not Tensor],
-            _forms(inputs),
-            aliases,
-        )
-        traces.credit = min(traces.credit + 1 / _PASSES_PER_TRACE, _FREE_TRACES)
-        traced = next(
-            (each for known, each in traces.found if known == key and each.is_current()), None
-        )
-        generator = None
+        scalars = [(type(x), x) for x in leaves if type(x) is not Tensor]
+        key = structure, scalars, _forms(inputs), aliases
+        traced, generator = traces.find(key), None
         try:
-            if traced is None:
-                # The trainer changes the size of its images only now and then.
-                if (
-                    not (traces.credit >= 1 or (current.step and current.step.bare))
-                    or not unchanged()
-                ):
-                    return NOT_RUN
-                traces.credit -= 1
-                traced = _trace(layer, structure, leaves, context)
-                traces.found = [(key, traced), *traces.found[: _MOST_TRACES - 1]]
-            if not traced.gains:
+            if traced is None and traces.may_add() and unchanged():
+                traced = traces.add(key, _trace(layer, structure, leaves, context))
+            if traced is None or not traced.gains:
                 return NOT_RUN
             generator = torch.get_rng_state() if traced.trace.draws else None
             with torch.autocast("cpu", enabled=False):
@@ -156,11 +156,7 @@ def run_traced(
             # Nothing has changed yet, so the module's own code can run in its place.
             reason = error if isinstance(error, Untraceable) else f"its program raised {error!r}"
             traces.refused.add(kind)
-            runtime.plan = replace(
-                runtime.plan,
-                untraced=runtime.plan.untraced
-                or f"{mention(layer.name)} is not traced, since {reason}",
-            )
+            _note_untraced(layer, traces, str(reason))
         if generator is not None:
             torch.set_rng_state(generator)
         return NOT_RUN
@@ -223,13 +219,17 @@ def _forms(tensors: list[Tensor]) -> object:
     return [*map(_FORM, tensors)], [*map(Tensor.stride, tensors)]
 
 
-def _is_unobserved(runtime: Runtime, module: nn.Module) -> bool:
-    """Whether nothing could tell that the layers inside it were not called."""
+def _is_plain(x: Any) -> bool:
+    if type(x) is not Tensor:
+        return isinstance(x, SCALARS)
+    return x.is_cpu and x.layout == torch.strided and not x.is_nested
+
+
+def _is_observed() -> bool:
+    """Whether a mode or a checkpoint could tell that the layers were not called."""
     if dispatch_depth() or in_backward() or is_checkpoint(saved_tensor_hooks()[0]):
-        return False
-    return all(is_ours(type(mode)) for mode in function_modes()) and not is_watched(
-        runtime.hooks_inside(module)
-    )
+        return True
+    return not all(is_ours(type(mode)) for mode in function_modes())
 
 
 def _trace(
@@ -271,11 +271,7 @@ def _run(
             visit = partial(traced.examiner.visit, found) if examines else None
             expected = traced.in_fp32.run(inputs, visit=visit)[0]
         if examines:
-            kept = (
-                {}
-                if moved
-                else {name: why for name, why in findings.lossy.items() if why == FAR_APART}
-            )
+            kept = {k: why for k, why in findings.lossy.items() if why == FAR_APART and not moved}
             findings.lossy, findings.wide = found.lossy | kept, found.wide
     traced.follow(findings)
     schedule = traced.schedule
@@ -293,6 +289,8 @@ def _run(
     if traces.noted is not schedule:
         traces.noted = schedule
         _note(runtime, traced, findings)
+        if runtime.plan.untraced == _untraced(layer, _HOOKED):
+            runtime.plan = replace(runtime.plan, untraced="")
     if context is not None:
         context.choices[layer.name] = ""
     return schedule.finish(tensors, updates)
@@ -309,12 +307,8 @@ def _note(runtime: Runtime, traced: _Traced, findings: Findings) -> None:
     reasons = {}
     for call in traced.trace.calls:
         if call.layer in runtime.choices.layers and call.function.__name__ in ("conv2d", "linear"):
-            op = native.get(call)
-            slower = (
-                "it is too small to repay 16 bits"
-                if op is None or (isinstance(op, Conv) and op.in_fp32)
-                else ""
-            )
+            in_fp32 = not isinstance(op := native.get(call), Conv) or op.in_fp32
+            slower = "it is too small to repay 16 bits" * in_fp32
             reasons[call.layer] = findings.lossy.get(call.layer, slower)
     plan = runtime.choices.noted(runtime.plan, reasons)
     layers, inside = {call.layer for call in traced.trace.calls}, {call.layer for call in native}
@@ -323,3 +317,15 @@ def _note(runtime: Runtime, traced: _Traced, findings: Findings) -> None:
         for name in layers
         if name in runtime.kernels
     )
+
+
+def _note_untraced(layer: PatchedModule, traces: Traces, reason: str) -> None:
+    plan = layer.runtime.plan
+    if traces.noted:
+        names = {call.layer for call in traces.noted.trace.calls} & layer.runtime.kernels.keys()
+        plan, traces.noted = plan.with_layers(replace(plan[x], fused="") for x in names), None
+    layer.runtime.plan = replace(plan, untraced=plan.untraced or _untraced(layer, reason))
+
+
+def _untraced(layer: PatchedModule, reason: str) -> str:
+    return f"{mention(layer.name)} is not traced, since {reason}"
