@@ -98,7 +98,9 @@ class Worker:
         state = job.model.state_dict()
 
         def gradient(model: nn.Module, dtype: torch.dtype = torch.float32) -> Tensor:
-            model.load_state_dict({key: x.to(dtype).to(x.dtype) for key, x in state.items()})
+            rounded = copy.copy(state)  # With its metadata, which some models read.
+            rounded.update((key, x.to(dtype).to(x.dtype)) for key, x in state.items())
+            model.load_state_dict(rounded)
             model.zero_grad()
             torch.manual_seed(1)
             job.loss(model, job.images.to(dtype).float()).backward()
