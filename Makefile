@@ -7,6 +7,8 @@ DATA ?= ../shared/data
 
 PIP := $(BIN)/pip install --quiet --constraint requirements/pins.txt
 NATIVE := $(wildcard native/*.* native/*/*) setup.py
+# Threads that spin while they wait would starve the other processes.
+IN_PARALLEL = OMP_WAIT_POLICY=passive $(BIN)/pytest -n auto --maxprocesses 4 --dist loadfile
 PRETEND = $(BIN)/pytest -p tests.cuda.pretend -m 'cuda or pretend_gpu' \
 	$(sort $(shell grep -rlE 'mark\.(cuda|pretend_gpu)' tests --include='test_*.py'))
 
@@ -20,7 +22,7 @@ test: $(VENV)/.tests
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-	$(BIN)/pytest
+	$(IN_PARALLEL)
 	$(PRETEND)
 
 # The `cuda` tests on CPU tensors that are held to CUDA's rules: see docs/cuda.md.
