@@ -132,9 +132,9 @@ def accuracy(*records: Record) -> str:
     for record in records:
         for name, runs in _runs_by_model(record).items():
             plain, ours = ([x for x in runs if x["precision"] == p] for p in ("fp32", "auto"))
-            slow, fast = (fmean(run["seconds"] for run in each) for each in (plain, ours))
+            slow, fast = (_mean_seconds(each) for each in (plain, ours))
             scores = (", ".join(f"{run['accuracy']:.3f}" for run in x) for x in (plain, ours))
-            rows.append([name, *scores, f"{slow:.0f}", f"{fast:.0f}"])
+            rows.append([name, *scores, slow, fast])
     header = ["Run", "FP32", "`auto`", "FP32, s", "`auto`, s"]
     return table("Held-out mAP@0.5 or top-1 by seed, and the mean time", header, rows)
 
@@ -166,6 +166,10 @@ def links(*records: Record) -> str:
     header = ["Parameters", "Ranks", "Mbit/s", "`none`", "PyTorch", "`fp16`"]
     every = map(rows, records, ("unlimited", "loopback"))
     return table("Median milliseconds a step", header, (row for each in every for row in each))
+
+
+def _mean_seconds(runs: list[dict[str, Any]]) -> str:
+    return f"{fmean(run['seconds'] for run in runs):.0f}" if "seconds" in runs[0] else ""
 
 
 def presets(mnist: Record) -> str:
