@@ -39,6 +39,7 @@ _ASSIGNMENTS = frozenset({
 # fmt: on
 _MIND_LAYOUT = (Tensor.view, torch.view_as_complex, F.group_norm, torch.group_norm)
 """PyTorch's group norm crashes in the backward pass on a channels-last map without a gradient."""
+_LARGE = 1 << 16
 _OF_THE_DATA = (torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape)
 
 
@@ -172,7 +173,7 @@ class Tracer(TorchFunctionMode):
         others = [x for x in others if not in_place or _memory(x) != _memory(args[0])]
         versions = [*map(version_of, others)]
         with _Operations() as operations:
-            result = func(*args, **kwargs)
+            result = (_like_conv if func is F.conv2d and args else func)(*args, **kwargs)
         self._trace.draws |= operations.draws
         if operations.draws or call.function in _MIND_LAYOUT:
             call.minds_layout = bool(args) and isinstance(args[0], Tensor)
@@ -307,6 +308,15 @@ class _Operations(TorchDispatchMode):
             raise Untraceable(f"its code uses {func.__name__}")
         self.draws |= torch.Tag.nondeterministic_seeded in func.tags
         return func(*args, **(kwargs or {}))
+
+
+def _like_conv(x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    """A trace needs only shapes and strides, so one sample stands in for the batch."""
+    if x.dim() != 4 or len(x) == 1 or x.numel() < _LARGE:
+        return F.conv2d(x, *args, **kwargs)
+    one = F.conv2d(x[:1], *args, **kwargs)
+    strides = (one.numel(), *one.stride()[1:])
+    return torch.empty_strided((len(x), *one.shape[1:]), strides, dtype=one.dtype).copy_(one)
 
 
 def _memory(x: Tensor) -> int:
