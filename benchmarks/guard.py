@@ -2,8 +2,8 @@
 
     python -m benchmarks.guard [MODEL ...] [--precision P] [--seconds S] [--threads N]
 
-The bare loop runs the same kernels, with the model's own checks off. It checks nothing and can
-undo nothing. All loops train the same model, with a rate of zero so that the work is constant.
+The bare loop runs the same kernels, with the model's own checks off but for those of a trace. It
+can undo nothing. All loops train the same model, with a rate of zero so that the work is constant.
 They take turns, and the cost is the median ratio of neighbouring steps.
 
     python -m benchmarks.guard --inference DATA [MODEL ...]
