@@ -150,6 +150,7 @@ class WeightGrad {
       const Range some = share(all.size(), rounds, round);
       const Round terms{all.begin + some.begin, some.size(), int(divide_up(some.size(), kTerms))};
       quantize_input(source, terms, scratch);
+      Lookahead next = operands(all.begin + some.end, round + 1 < rounds ? some.size() : 0);
       for (int batch = 0; batch < batches; ++batch) {
         const Range part = share(vectors.size(), batches, batch);
         const Range filters{(vectors.begin + part.begin) * kLanes,
@@ -157,7 +158,7 @@ class WeightGrad {
         quantize_gradient(source, terms, filters, scratch);
         float* out = result + (Size{group} * filters_ + filters.begin) * filter_size();
         for (int panel = 0; panel * kPanel < columns_; ++panel) {
-          multiply_panel(source, terms, filters.size(), panel, scratch, out, round > 0);
+          multiply_panel(source, terms, filters.size(), panel, scratch, out, round > 0, next);
         }
       }
     }
@@ -178,6 +179,16 @@ class WeightGrad {
     one.input = group_of(one.input, one.groups, group);
     one.gradient = group_of(one.gradient, one.groups, group);
     return Source(one);
+  }
+  // The pixels that some terms read. A round's are fetched while the round before multiplies.
+  Lookahead operands(int first, int count) const {
+    Lookahead lookahead;
+    const hs_image* const images[] = {&grad_.gradient, &grad_.input};
+    for (const hs_image* image : images) {
+      const double pace = double(pixels(*image)) / terms_;
+      if (count && grad_.groups == 1) lookahead.add(*image, first * pace, count * pace);
+    }
+    return lookahead;
   }
   Size filter_size() const {
     return Size{taps(grad_.window)} * (grad_.input.channels / grad_.groups);
@@ -230,7 +241,7 @@ class WeightGrad {
   }
 
   void multiply_panel(const Source& source, Round terms, int filters, int panel,
-                      const Scratch& scratch, float* result, bool add) const {
+                      const Scratch& scratch, float* result, bool add, Lookahead& next) const {
     const int column = panel * kPanel, columns = min(kPanel, columns_ - column);
     const Size filter_stride = filter_size();
     const Product<Layout::kByPair> product(how_, filters, columns);
@@ -247,7 +258,7 @@ class WeightGrad {
         const int32_t* gradient = gradient_at(scratch, terms, position, block);
         const Rows rows{gradient + kFilters, reinterpret_cast<const float*>(gradient), kFilters};
         product(rows, input_at(scratch, terms, panel, position, block), terms[block].size(),
-                scratch.products + position * kProductStride, block > 0);
+                scratch.products + position * kProductStride, block > 0, &next);
       }
     }
     for (int row = 0; row < filters; ++row) {
