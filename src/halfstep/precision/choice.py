@@ -176,13 +176,20 @@ def pixels_of(x: Tensor, result: Tensor | None = None) -> Array:
     return _on_host(pixels[torch.from_numpy(np.stack([samples, places])).to(x.device).unbind()])
 
 
+def peak_of(x: Tensor) -> float:
+    """The largest magnitude. In the order of its memory, `aminmax` needs no copy."""
+    x = x.detach().permute(*sorted(range(x.dim()), key=lambda axis: -x.stride()[axis]))
+    low, high = x.aminmax()
+    return max(-float(low), float(high))
+
+
 def _dwarfs_pixels(x: Tensor, pixels: Array) -> bool:
     """Whether the peak would spoil the pixels that share its scale, or flush some when saved."""
     sizes = np.sqrt((pixels**2).mean(1))
     if not len(sizes := np.sort(sizes[sizes > 0])):
         return False
     least = min(float(sizes[len(sizes) // 4]) * 2**11, float(sizes[len(sizes) // 64]) * 2**17)
-    return max(float(x.amax()), -float(x.amin())) > least
+    return peak_of(x) > least
 
 
 @torch.no_grad()

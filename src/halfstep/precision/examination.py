@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 import numpy as np
 from torch import Tensor
 
-from halfstep.precision.choice import gradient_loses, loss_in, pixels_of
+from halfstep.precision.choice import gradient_loses, loss_in, peak_of, pixels_of
 from halfstep.precision.conv_matmul import Window
 from halfstep.tracing.builder import Op
 from halfstep.tracing.layers import Conv, Norm
@@ -76,7 +76,7 @@ class Examiner:
 
     def glance(self, inputs: Sequence[Tensor], guards: bool) -> tuple[list[int], str]:
         """What every pass looks at. `guards`: its first layer is the model's."""
-        peaks = [_exponent(_peak(x)) for x in inputs if x.is_floating_point()]
+        peaks = [_exponent(peak_of(x)) for x in inputs if x.is_floating_point()]
         if guards and (op := self._first) and op.x in self._trace.inputs:
             tensors = self._trace.start(inputs)
             if op.weight in tensors:
@@ -89,7 +89,7 @@ class Examiner:
         if isinstance(op, Conv) and not op.in_fp32:
             if reason := _loss_in(op, tensors):
                 found.lossy[op.layer] = reason
-            if op.x in self._narrow and _peak(tensors[op.weight]) > 2**8:
+            if op.x in self._narrow and peak_of(tensors[op.weight]) > 2**8:
                 wide.append(op.x)  # Such a weight would bring out FP16's subnormals.
             if op.bias and op.out in self._narrow:
                 squares, variances = _moments(_as_map(op, tensors[op.out]))
@@ -101,18 +101,12 @@ class Examiner:
         found.wide += [self.names[each] for each in wide]
 
 
-def _peak(x: Tensor) -> float:
-    x = x.detach().permute(*sorted(range(x.dim()), key=lambda axis: -x.stride()[axis]))
-    low, high = x.aminmax()
-    return max(-float(low), float(high))
-
-
 def _exponent(peak: float) -> int:
     return math.frexp(peak)[1] if 0 < peak < math.inf else -1000
 
 
 def _out_of_range(x: Tensor) -> bool:
-    peak = _peak(x)
+    peak = peak_of(x)
     return 0 < peak < _PEAKS[0] or peak > _PEAKS[1]
 
 

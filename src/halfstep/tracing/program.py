@@ -121,11 +121,12 @@ class Program:
         self,
         ops: Sequence[Op],
         inputs: Mapping[Value, Tensor],
+        layouts: Mapping[Value, tuple[int, ...]],
         outputs: Sequence[Value],
         wide: Collection[Value],
         memory: Memory,
     ) -> None:
-        """`wide` values must not be stored in FP16."""
+        """`layouts` has the strides that some outputs must get. `wide` values stay out of FP16."""
         tracked = [op.running for op in ops if isinstance(op, Norm) and op.running]
         ops = passes.fused(ops, outputs)
         narrow = passes.narrow_values(ops, {*wide, *outputs})
@@ -141,7 +142,12 @@ class Program:
         b.forward()
         calls, results = b.code.take_calls(), [b.views[each] for each in outputs]
         self.differentiable = [each in b.wanted for each in outputs]
-        self._results = [_dense(each.shape, each.order) for each in results]
+        self._computed = [_dense(each.shape, each.order) for each in results]
+        """The layouts in which gradients are taken."""
+        self._results = [
+            like._replace(strides=layouts.get(value, like.strides))
+            for value, like in zip(outputs, self._computed, strict=True)
+        ]
         forward_buffers = len(b.code.sizes)
 
         # The backward pass shows what has to be saved: all that it reads of the forward pass.
@@ -210,7 +216,7 @@ class Program:
         backward = self._backwards[key]
         arriving = [
             in_layout(readable(grad), like.strides)
-            for grad, like, given in zip(grads, self._results, key, strict=True)
+            for grad, like, given in zip(grads, self._computed, key, strict=True)
             if given and grad is not None
         ]
         results = [like and _new(like) for like in backward.results]
@@ -274,7 +280,7 @@ class _Backward:
         self._program, b = program, program._builder
         arriving = {
             value: like._replace(address=b.code.new(like.shape).address)
-            for value, like, present in zip(program._outputs, program._results, given, strict=True)
+            for value, like, present in zip(program._outputs, program._computed, given, strict=True)
             if present
         }
         first = _TENSORS + len(program._inputs)

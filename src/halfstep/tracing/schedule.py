@@ -70,12 +70,18 @@ class Segment:
         self.rounded: Collection[Value] = ()
         """What the latest forward pass had in FP16."""
 
-    def run(self, tensors: Tensors, updates: Updates, watching: Watching | None) -> None:
+    def run(
+        self,
+        tensors: Tensors,
+        updates: Updates,
+        watching: Watching | None,
+        layouts: dict[Value, tuple[int, ...]],
+    ) -> None:
         given = {x: tensors[x].clone() if x in self._cloned else tensors[x] for x in self.inputs}
         given |= {x: readable(given[x]) for x in self._varying}
-        key = tuple((given[x].stride(), given[x].requires_grad) for x in self._varying)
+        key = *((given[x].stride(), given[x].requires_grad) for x in self._varying), *layouts
         if key not in self._programs:
-            self._programs[key] = self._compile(given)
+            self._programs[key] = self._compile(given, layouts)
         self.rounded = self._programs[key].rounded
         state = _Pass(self, self._programs[key], tensors, updates, watching)
         results = _Node.apply(state, *given.values())
@@ -236,15 +242,18 @@ class Schedule:
         """
         tensors, updates = self.trace.start(inputs), Updates()
         for step in self.steps:
+            layouts = {
+                x: self._layouts[x]
+                for x in step.outputs
+                if x in self._layouts and not (keeps_layout and len(x.shape) == 4)
+            }
             if isinstance(step, Segment):
-                step.run(tensors, updates, watching)
+                step.run(tensors, updates, watching, layouts)
             else:
                 step.run(tensors, updates, not visit and step in self._owners)
                 if visit:
                     visit(step, tensors)
-            for value in self._layouts.keys() & step.outputs:
-                if not (keeps_layout and len(value.shape) == 4):
-                    tensors[value] = in_layout(tensors[value], self._layouts[value])
+                tensors |= {x: in_layout(tensors[x], strides) for x, strides in layouts.items()}
             for value in self._dead[step]:
                 del tensors[value]
         return tensors, updates
