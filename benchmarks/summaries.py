@@ -156,14 +156,15 @@ def _runs_by_model(record: Record) -> dict[str, list[Record]]:
 def links(*records: Record) -> str:
     def rows(record: Record, unlimited: str) -> Iterable[list[str]]:
         for case in record["steps"]:
-            times = (case["contenders"][x] for x in ("fp32", "pytorch-fp16", "halfstep-fp16"))
+            names = "fp32", "pytorch-fp16", "halfstep-fp16", "halfstep-auto"
+            times = map(case["contenders"].get, names)
             yield [
                 *(f"{case['parameters'] / 1e6:.1f}M", str(case["ranks"])),
                 str(case["megabits"] or unlimited),
-                *(f"{1e3 * each['seconds']:.0f}" for each in times),
+                *(f"{1e3 * each['seconds']:.0f}" if each else "" for each in times),
             ]
 
-    header = ["Parameters", "Ranks", "Mbit/s", "`none`", "PyTorch", "`fp16`"]
+    header = ["Parameters", "Ranks", "Mbit/s", "Plain DDP", "PyTorch", "`fp16`", "`auto`"]
     every = map(rows, records, ("unlimited", "loopback"))
     return table("Median milliseconds a step", header, (row for each in every for row in each))
 

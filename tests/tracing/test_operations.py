@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 
-from tests.tracing.compare import Around, assert_native_and_right, needs_kernels
+from tests.tracing.compare import Around, assert_native_and_right, needs_kernels, prepared
 
 pytestmark = [needs_kernels, pytest.mark.usefixtures("isa")]
 KINKED = 0.04
@@ -227,3 +227,18 @@ def test_any_wiring(steps, channels, size, layout):
 def test_other_operations_run_in_pytorch_between_two_programs():
     model = Around(lambda m, y: y.sin() + y.cumsum(2))
     assert_native_and_right(model, maps(), left=["sin", "cumsum", "add"])
+
+
+class Heads(Around):
+    def forward(self, x):
+        y = self.first(x)
+        rows = torch.cat([y.flatten(2), self.code(y).flatten(2)], 2)
+        return rows, (y * 2).flatten(2).transpose(1, 2), self.last(y)
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+def test_results_have_the_strides_of_the_plain_model(layout):
+    model = Heads(nn.Conv2d(16, 16, 3, 2)).to(memory_format=layout)
+    x = maps().contiguous(memory_format=layout)
+    assert_native_and_right(model, x)
+    assert [y.stride() for y in prepared(model)(x)] == [y.stride() for y in model(x)]
