@@ -62,6 +62,9 @@ class Pool : public ByLines {
       const In* corner = pixel_at<In>(in, pixel_index(in, n, top, -w.padding[1])) + c;
       for (int x = 0; x < out.width; ++x, corner += w.stride[1] * in.pitch) {
         const Range xs = inside(x * w.stride[1] - w.padding[1], 1, w.kernel[1], in.width);
+        // Channel after channel is no pattern that the hardware follows.
+        for (int i = 0; i < 4 && w.stride[0] == 2; ++i)
+          __builtin_prefetch(corner + (w.kernel[0] + i / 2) * down + i % 2 * in.pitch, 0, 2);
         Reduction reduction;
         const auto add = [&](int ky, int kx) HS_LAMBDA {
           reduction.add(load(corner + ky * down + kx * in.pitch, lanes), sign,
@@ -70,6 +73,9 @@ class Pool : public ByLines {
         if (ys.size() == 2 && xs.size() == 2) {
           HS_UNROLL
           for (int i = 0; i < 4; ++i) add(ys.begin + i / 2, xs.begin + i % 2);
+        } else if (ys.size() == 3 && xs.size() == 3) {
+          HS_UNROLL
+          for (int i = 0; i < 9; ++i) add(ys.begin + i / 3, xs.begin + i % 3);
         } else {
           for (int ky = ys.begin; ky < ys.end; ++ky) {
             for (int kx = xs.begin; kx < xs.end; ++kx) add(ky, kx);
@@ -140,8 +146,10 @@ class PoolBackward : public ByLines {
         const Lanes lanes(result.channels - c);
         spread_gradient<decltype(in)>(
             pool_, pool_.output, c, {line * result.width, (line + 1) * result.width},
-            [&](Size pixel, Floats sum)
-                HS_LAMBDA { store(pixel_at<decltype(out)>(result, pixel) + c, sum, lanes); });
+            [&](Size pixel, Floats sum) HS_LAMBDA {
+              __builtin_prefetch(pixel_at<decltype(out)>(result, pixel + result.width) + c, 1);
+              store(pixel_at<decltype(out)>(result, pixel) + c, sum, lanes);
+            });
       }
     });
   }

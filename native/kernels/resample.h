@@ -28,8 +28,10 @@ class Resample : public ByLines {
       if (call_.row_taps == 1 && rows->weight == 1) {
         return across(image + rows->source * down, from.pitch, result);
       }
-      for (int x = 0; x < from.width; ++x)
-        blend(image + Size{x} * from.pitch, down, rows, call_.row_taps, blended + x * padded_);
+      with_taps(rows, call_.row_taps, down, [&](auto blend) HS_LAMBDA {
+        for (int x = 0; x < from.width; ++x)
+          blend(image + Size{x} * from.pitch, blended + x * padded_);
+      });
       across(blended, padded_, result);
     });
   }
@@ -38,24 +40,52 @@ class Resample : public ByLines {
   template <class In, class Out>
   void across(const In* line, Size pitch, Out* out) const {
     const hs_tap* taps = call_.columns;
-    for (int x = 0; x < call_.output.width; ++x, taps += call_.column_taps)
-      blend(line, pitch, taps, call_.column_taps, out + Size{x} * call_.output.pitch);
+    for (int x = 0; x < call_.output.width; ++x, taps += call_.column_taps) {
+      with_taps(taps, call_.column_taps, pitch,
+                [&](auto blend) HS_LAMBDA { blend(line, out + Size{x} * call_.output.pitch); });
+    }
   }
 
-  template <class In, class Out>
-  HS_INLINE void blend(const In* first, Size step, const hs_tap* taps, int count, Out* out) const {
+  // Calls `body` with a function from the first of the pixels, `step` apart, to their weighted sum.
+  // The counts of nearest and bilinear doubling, and of their gradients, are unrolled.
+  template <class Body>
+  HS_INLINE void with_taps(const hs_tap* taps, int most, Size step, Body body) const {
     const int channels = call_.input.channels;
-    if (sizeof(In) == sizeof(Out) && count == 1 && taps->weight == 1) {
-      return void(__builtin_memcpy(out, first + taps->source * step, channels * sizeof(Out)));
-    }
-    for (int c = 0; c < channels; c += kLanes) {
-      const Lanes lanes(channels - c);
+    const Size ahead = Size{8} * call_.output.pitch;
+    int count = 0;
+    // A weight of zero takes no part, or infinity would become NaN.
+    while (count < most && taps[count].weight != 0) ++count;
+    const auto by_vector = [&](auto sum) HS_LAMBDA {
+      body([&](const auto* first, auto* out) HS_LAMBDA {
+        for (int c = 0; c < channels; c += kLanes) {
+          const Lanes lanes(channels - c);
+          __builtin_prefetch(out + c + ahead, 1);
+          store(out + c, sum(first + c, lanes), lanes);
+        }
+      });
+    };
+    const auto unrolled = [&](auto fixed) HS_LAMBDA {
+      Floats weights[fixed.value];
+      Size places[fixed.value];
+      HS_UNROLL
+      for (int i = 0; i < fixed.value; ++i)
+        weights[i] = broadcast(taps[i].weight), places[i] = taps[i].source * step;
+      by_vector([&](const auto* first, Lanes lanes) HS_LAMBDA {
+        Floats sum = load(first + places[0], lanes) * weights[0];
+        HS_UNROLL
+        for (int i = 1; i < fixed.value; ++i) sum += load(first + places[i], lanes) * weights[i];
+        return sum;
+      });
+    };
+    if (count == 1) return unrolled(Constant<1>{});
+    if (count == 2) return unrolled(Constant<2>{});
+    if (count == 4) return unrolled(Constant<4>{});
+    by_vector([&](const auto* first, Lanes lanes) HS_LAMBDA {
       Floats sum = {};
-      // A weight of zero takes no part, or infinity would become NaN.
-      for (const hs_tap* tap = taps; tap < taps + count && tap->weight != 0; ++tap)
-        sum += load(first + tap->source * step + c, lanes) * tap->weight;
-      store(out + c, sum, lanes);
-    }
+      for (int i = 0; i < count; ++i)
+        sum += load(first + taps[i].source * step, lanes) * taps[i].weight;
+      return sum;
+    });
   }
 
   const hs_resample& call_;
