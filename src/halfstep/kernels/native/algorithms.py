@@ -24,6 +24,8 @@ NAMES = {
 # What one transformed weight costs, in products: to fetch it from memory, and to make it first.
 _FETCH_COST = 24
 _PACK_COST = 70
+_MANY_WEIGHTS, _PACK_COST_OF_MANY = 512 * 512, 160
+"""From so many channels x filters on, the transformed weights leave the caches."""
 # Both take the same time for ResNet's first layer, which has 9,408 weights.
 _MOST_NARROW_WEIGHTS = 8000
 
@@ -78,6 +80,11 @@ def _strided_costs(g: Geometry, shape: InputShape) -> dict[Algorithm, float]:
 
 def _by_cost(g: Geometry, shape: InputShape, weight_cost: int) -> Algorithm:
     return next(iter(_costs(g, shape, weight_cost)))
+
+
+def _when_packed_anew(g: Geometry, shape: InputShape) -> Algorithm:
+    many = g.channels * g.filters // g.groups >= _MANY_WEIGHTS
+    return _by_cost(g, shape, _PACK_COST_OF_MANY if many else _PACK_COST)
 
 
 def is_pointwise(g: Geometry) -> bool:
@@ -142,14 +149,14 @@ def contenders(g: Geometry, shape: InputShape) -> list[Algorithm]:
 
 @lru_cache(maxsize=4096)
 def forward(g: Geometry, shape: InputShape) -> Algorithm:
-    return _float_algorithm(g) or _by_cost(g, shape, _PACK_COST)
+    return _float_algorithm(g) or _when_packed_anew(g, shape)
 
 
 @lru_cache(maxsize=4096)
 def input_grad(g: Geometry, shape: InputShape) -> Algorithm:
     if is_pointwise(g):
         return forward(Geometry(g.filters, g.channels), shape)
-    return Algorithm.DEPTHWISE if _is_depthwise(g) else _by_cost(g, shape, _PACK_COST)
+    return Algorithm.DEPTHWISE if _is_depthwise(g) else _when_packed_anew(g, shape)
 
 
 @lru_cache(maxsize=4096)
