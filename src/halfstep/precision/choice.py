@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import lru_cache
 
 import numpy as np
 import torch
@@ -156,16 +157,20 @@ def _on_host(x: Tensor) -> Array:
     return x.detach().to("cpu", torch.float64).numpy()
 
 
+@lru_cache(maxsize=256)
+def _some_places(batch: int, area: int) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+    """A prime stride visits none twice, and favours no row or column."""
+    places = np.arange(min(batch * area, _PIXELS)) * 2_654_435_761 % max(batch * area, 1)
+    return places // area, places % area
+
+
 def pixels_of(x: Tensor, result: Tensor | None = None) -> Array:
     """Some from all over the batch, as rows of channels.
 
     With the `result` of a 2-D convolution, they are those under the pixels taken from that.
     """
     area = (x if result is None else result).shape[2:].numel()
-    count = len(x) * area
-    # A prime stride visits none twice, and favours no row or column.
-    places = np.arange(min(count, _PIXELS)) * 2_654_435_761 % max(count, 1)
-    samples, places = places // area, places % area
+    samples, places = _some_places(len(x), area)
     if result is not None:
         (height, width), (rows, columns) = x.shape[2:], result.shape[2:]
         places = places // columns * height // rows * width + places % columns * width // columns

@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -173,7 +174,8 @@ class Tracer(TorchFunctionMode):
         others = [x for x in others if not in_place or _memory(x) != _memory(args[0])]
         versions = [*map(version_of, others)]
         with _Operations() as operations:
-            result = (_like_conv if func is F.conv2d and args else func)(*args, **kwargs)
+            slow = func in (F.conv2d, normalized) and args
+            result = _on_one_sample(func, *args, **kwargs) if slow else func(*args, **kwargs)
         self._trace.draws |= operations.draws
         if operations.draws or call.function in _MIND_LAYOUT:
             call.minds_layout = bool(args) and isinstance(args[0], Tensor)
@@ -310,13 +312,15 @@ class _Operations(TorchDispatchMode):
         return func(*args, **(kwargs or {}))
 
 
-def _like_conv(x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    """A trace needs only shapes and strides, so one sample stands in for the batch."""
-    if x.dim() != 4 or len(x) == 1 or x.numel() < _LARGE:
-        return F.conv2d(x, *args, **kwargs)
-    one = F.conv2d(x[:1], *args, **kwargs)
-    strides = (one.numel(), *one.stride()[1:])
-    return torch.empty_strided((len(x), *one.shape[1:]), strides, dtype=one.dtype).copy_(one)
+def _on_one_sample(func: Callable[..., Tensor], x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    """A trace needs only shapes and strides. NumPy's zeros take no memory until they are used."""
+    if x.dim() != 4 or len(x) == 1 or x.numel() < _LARGE or x.dtype != torch.float32:
+        return func(x, *args, **kwargs)
+    one = func(x[:1], *args, **kwargs)
+    zeros = torch.from_numpy(np.zeros(len(x) * one.numel(), np.float32))
+    batch = zeros.as_strided((len(x), *one.shape[1:]), (one.numel(), *one.stride()[1:])).detach()
+    batch[:1] = one
+    return batch
 
 
 def _memory(x: Tensor) -> int:
