@@ -43,6 +43,13 @@ def test_a_larger_set_trains_for_longer_but_fewer_passes(tmp_path):
     assert small < large < 10 * small
 
 
+@pytest.mark.parametrize(("copies", "factor"), [(100, 2), (2000, 1)])
+def test_a_small_set_of_large_objects_trains_twice_as_long(tmp_path, copies, factor):
+    sets = (boxes_of(tmp_path / str(share), share, (32, 32)) for share in (0.2, 0.6))
+    usual, large = (for_detection(replace(x, samples=x.samples * copies)).images for x in sets)
+    assert large == factor * usual
+
+
 def test_only_pretrained_layers_before_the_first_level_are_frozen(tmp_path):
     write_resnet(path := tmp_path / "resnet.safetensors")
     dataset = boxes_of(tmp_path, 0.5, (32, 32))

@@ -23,6 +23,8 @@ _DETECTOR_SIDES, _CLASSIFIER_SIDES = (256, 640), (96, 224)
 """The range of the square root of the input's area."""
 _LARGE_OBJECT = 0.35
 """Of the image's side. Such pictures are like those that the backbone was trained on."""
+_LARGE_OBJECT_IMAGES = 20_000
+"""Large objects vary more in looks, so their run is doubled, up to so many images."""
 _USUAL_WEIGHT = 0.25
 """The root mean square of the pretrained weights that take the full rate."""
 
@@ -62,6 +64,7 @@ def for_detection(dataset: DetectionSet) -> Fitted:
     zoom = Zoom(scale=(0.75, 1.3), aspect=1.2, shift=0.05, mosaic=0.5, mosaic_until=0.85)
     if large:  # They vary more in size and place, and a mosaic's tiles cut them to pieces.
         zoom = replace(zoom, scale=(0.55, 1.3), aspect=1.25, shift=0.1, mosaic=0.35)
+        images = max(images, min(2 * images, _LARGE_OBJECT_IMAGES))
     augmentation = Augmentation(flip=True, hue=0.015, saturation=1.4, exposure=1.3, zoom=zoom)
     batch = 8 if len(dataset) < 2000 else 16
     return Fitted(size, batch, images, 2e-3, augmentation, 0.25 if large else 1.0)
